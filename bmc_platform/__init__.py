@@ -1,0 +1,1 @@
+"""Turn preference data into a better language model, and know that it is better."""

@@ -1,0 +1,1 @@
+"""Editing losers into closely matched winners, and building pairs from questions."""

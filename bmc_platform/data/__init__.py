@@ -1,0 +1,1 @@
+"""File formats to conversations and pairs, chat rendering, and the token diff."""

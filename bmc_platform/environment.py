@@ -1,0 +1,21 @@
+"""Switches that keep our libraries from calling out. They are read when each library is imported."""
+
+import os
+
+QUIET = {
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "",  # with statistics off, Ray still posts that they are off
+    "VLLM_NO_USAGE_STATS": "1",
+    # Under `uv run`, Ray would rebuild the environment for every worker.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+}
+
+
+def stay_quiet() -> None:
+    for name, value in QUIET.items():
+        os.environ.setdefault(name, value)

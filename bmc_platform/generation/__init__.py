@@ -1,0 +1,1 @@
+"""One way to generate over a Ray Dataset, with three engines."""

@@ -1,0 +1,1 @@
+"""Job graphs, the stage cache, the Ray session, submission and MLflow."""

@@ -1,0 +1,1 @@
+"""Comparison tables and the HTML report."""

@@ -1,0 +1,1 @@
+"""The stages that join served checkpoints to the benchmarks in `evals`."""

@@ -1,0 +1,225 @@
+"""Files, artefacts and manifests at a URI: a local path, or anything that fsspec reaches."""
+
+import json
+import os
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import IO, Any
+
+from bmc_platform.errors import UserError
+
+MANIFEST_FORMAT = 1
+MANIFEST = "manifest.json"
+CLAIM = "started.json"  # says which stage an unfinished output belongs to
+
+
+def is_local(uri: str) -> bool:
+    return "://" not in uri or uri.startswith("file://")
+
+
+def absolute(uri: str | Path) -> str:
+    """A form that means the same in every working directory."""
+    uri = str(uri)
+    if is_local(uri):
+        return os.path.abspath(os.path.expanduser(uri.removeprefix("file://")))
+    return uri.rstrip("/")
+
+
+def join(uri: str, *parts: str) -> str:
+    return "/".join([uri.rstrip("/"), *parts])
+
+
+def parent(uri: str) -> str:
+    return absolute(uri).rpartition("/")[0] or "/"
+
+
+def name(uri: str) -> str:
+    return uri.rstrip("/").rpartition("/")[2]
+
+
+def filesystem(uri: str) -> tuple[Any, str]:
+    """The fsspec file system of a URI, and the path within it."""
+    from fsspec.core import url_to_fs
+
+    if is_local(uri):
+        return url_to_fs(absolute(uri), auto_mkdir=True)
+    try:
+        # Other processes write here too, so a remembered listing would go stale.
+        return url_to_fs(uri, use_listings_cache=False)
+    except (ImportError, ValueError) as error:
+        raise UserError(f"Cannot open {uri}: {error}. The s3 and gcs extras add those stores.") from None
+
+
+def exists(uri: str) -> bool:
+    fs, path = filesystem(uri)
+    return fs.exists(path)
+
+
+def is_folder(uri: str) -> bool:
+    fs, path = filesystem(uri)
+    return fs.isdir(path)
+
+
+def children(uri: str) -> list[str]:
+    """The sorted names in a folder, and none if it does not exist."""
+    fs, path = filesystem(uri)
+    return sorted(name(child) for child in fs.ls(path, detail=False)) if fs.isdir(path) else []
+
+
+def files(uri: str) -> list[str]:
+    """The sorted URIs of the files that a file name, a folder or a glob stands for."""
+    fs, path = filesystem(uri)
+    if fs.isfile(path):
+        found = [path]
+    elif fs.isdir(path):
+        # `find` takes a link to a file for neither file nor folder, but still lists it.
+        found = fs.find(path)
+    else:
+        found = [match for match in fs.glob(path) if fs.isfile(match)]
+    return sorted(match if is_local(uri) else fs.unstrip_protocol(match) for match in found)
+
+
+def remove(uri: str) -> None:
+    """Remove a file or a folder, if it exists."""
+    fs, path = filesystem(uri)
+    if is_local(uri) and os.path.isdir(path):
+        shutil.rmtree(path)
+    elif fs.isfile(path):
+        fs.rm_file(path)
+    elif fs.exists(path):
+        fs.rm(path, recursive=True)
+
+
+def reader(uri: str) -> IO[bytes]:
+    fs, path = filesystem(uri)
+    return fs.open(path, "rb")
+
+
+@contextmanager
+def writer(uri: str) -> Iterator[IO[bytes]]:
+    """Write a file that appears whole or not at all."""
+    if not is_local(uri):
+        with tempfile.NamedTemporaryFile() as spool:
+            yield spool.file
+            spool.flush()
+            upload(Path(spool.name), uri)
+        return
+    target = Path(absolute(uri))
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read_text(uri: str) -> str:
+    with reader(uri) as file:
+        return file.read().decode("utf-8-sig")
+
+
+def write_text(uri: str, text: str) -> None:
+    with writer(uri) as file:
+        file.write(text.encode())
+
+
+def read_json(uri: str) -> Any:
+    return json.loads(read_text(uri))
+
+
+def write_json(uri: str, value: Any) -> None:
+    write_text(uri, json.dumps(value, indent=2) + "\n")
+
+
+def upload(source: Path, uri: str) -> None:
+    """Copy a local file to `uri`, or a local folder's content into it."""
+    fs, path = filesystem(uri)
+    for file in sorted(source.rglob("*")) if source.is_dir() else [source]:
+        if file.is_file():
+            fs.put_file(
+                str(file), path if file == source else join(path, file.relative_to(source).as_posix())
+            )
+
+
+def download(uri: str, target: Path) -> None:
+    """Copy a file to `target`, or a folder's content into it."""
+    fs, path = filesystem(uri)
+    for file in fs.find(path):
+        local = target / file.removeprefix(path).lstrip("/")
+        local.parent.mkdir(parents=True, exist_ok=True)
+        fs.get_file(file, str(local))
+
+
+@contextmanager
+def local_view(uri: str) -> Iterator[Path]:
+    """A file or folder on this machine's disk: itself, or a temporary download."""
+    if is_local(uri):
+        yield Path(absolute(uri))
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        download(uri, Path(folder) / name(uri))
+        yield Path(folder) / name(uri)
+
+
+def home() -> Path:
+    """This user's own folder: the MLflow store, the Ray token and downloads."""
+    folder = Path(absolute(os.environ.get("BMC_HOME") or "~/.bmc"))
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return folder
+
+
+def check_format(what: str, found: object, known: int) -> None:
+    """Refuse a stored format that this release cannot read whole."""
+    if not isinstance(found, int) or found > known:
+        raise UserError(
+            f"{what} has format {found}, and this release reads up to {known}. Upgrade bmc-platform."
+        )
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """Written last: an artefact is complete once it has one."""
+
+    kind: str
+    key: str
+    digest: str
+    created: str
+    settings: dict[str, Any] = field(default_factory=dict)
+    inputs: dict[str, str] = field(default_factory=dict)
+    summary: dict[str, Any] = field(default_factory=dict)
+    code: str = ""
+    mlflow_run_id: str | None = None
+    format: int = MANIFEST_FORMAT
+
+
+def manifest_uri(uri: str) -> str:
+    """A folder holds its manifest, and a file has it alongside."""
+    return join(uri, MANIFEST) if is_folder(uri) else f"{uri}.{MANIFEST}"
+
+
+def read_manifest(uri: str) -> Manifest | None:
+    """The manifest of a finished artefact, or None for anything else."""
+    location = manifest_uri(uri)
+    if not (exists(location) and exists(uri)):
+        return None
+    try:
+        stored = read_json(location)
+    except ValueError as error:
+        raise UserError(f"{location} is damaged ({error}). Restore it, or remove {uri}.") from None
+    if not (isinstance(stored, dict) and {"format", "kind", "key"} <= stored.keys()):
+        return None  # some other program's file of the same name
+    check_format(location, stored["format"], MANIFEST_FORMAT)
+    return Manifest(**stored)
+
+
+def write_manifest(uri: str, manifest: Manifest) -> None:
+    write_json(manifest_uri(uri), asdict(manifest))

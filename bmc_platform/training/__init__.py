@@ -1,0 +1,1 @@
+"""The fast training step, the loop around it, and its adapter to Ray Train."""

@@ -1,0 +1,1 @@
+"""Benchmarks, answer checking, judges and statistics, over an OpenAI-compatible URL."""

@@ -1,0 +1,1 @@
+"""The shipped job files and the samples that they read."""
