@@ -1,0 +1,25 @@
+"""The ways in which an evaluation can fail. Each message names the cause and, where there is one, the cure."""
+
+
+class EvalError(Exception):
+    """Work that could not finish."""
+
+
+class InputError(EvalError):
+    """A mistake in what the caller gave."""
+
+
+class EndpointError(InputError):
+    """The key, model or URL is wrong, so no request can succeed."""
+
+
+class RequestFailed(EvalError):
+    """One request got no usable answer, however often it was tried."""
+
+
+class RequestRefused(RequestFailed):
+    """The server rejects this very request, so it is not tried again."""
+
+
+class PromptTooLong(RequestRefused):
+    """The prompt and the tokens asked for do not fit the model's context."""
