@@ -1,0 +1,82 @@
+"""Attention over packed trees, plugged into any model through transformers' `AttentionInterface`.
+
+A trunk is an ordinary causal sequence. A branch is the end of one: its keys are the shared tokens
+followed by its own. With those keys gathered, all trees are one call of variable-length attention.
+"""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.attention.varlen import varlen_attn
+from transformers import AttentionInterface
+
+from bmc_platform.training.blockwise import blockwise_attention
+from bmc_platform.training.packing import Tree, send
+
+IMPLEMENTATION = "bmc_trees"
+# Later versions of torch want to be told that there are fewer key heads than query heads.
+_GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+
+
+class Layout:
+    """Where each trunk's and each branch's queries and gathered keys start."""
+
+    def __init__(self, trees: Sequence[Tree], device: torch.device) -> None:
+        queries, keys, start = [], [], 0
+        for trunk, shared, branch in trees:
+            queries.append(trunk)
+            keys.append(start + np.arange(trunk))
+            if branch:
+                queries.append(branch)
+                keys.append(start + np.r_[:shared, trunk : trunk + branch])
+            start += trunk + branch
+        starts = np.cumsum([[0, *queries], [0, *map(len, keys)]], axis=1, dtype=np.int32)
+        self.starts: list[list[int]] = starts.tolist()
+        self.query_starts, self.key_starts = (send(torch.from_numpy(row), device) for row in starts)
+        self.key_rows = send(torch.from_numpy(np.concatenate(keys)), device)
+        # A length held as a tensor's size can vary in compiled code, where a plain number would be fixed.
+        self.longest = torch.empty(max(map(len, keys)), 0, device=device)
+
+
+def has_flash_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    return (
+        device.type == "cuda" and dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] >= 8
+    )
+
+
+def tree_attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    *,
+    tree_layout: Layout,
+    use_flash: bool,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **unused: Any,
+) -> tuple[Tensor, None]:
+    """[1, heads, T, width] in and [1, T, heads, width] out, as the interface asks."""
+    layout, width = tree_layout, query.shape[-1]
+    scale = width**-0.5 if scaling is None else scaling
+    # Under autocast the rotation leaves queries and keys in float32.
+    query, key, value = (x.squeeze(0).transpose(0, 1).to(value.dtype) for x in (query, key, value))
+    key, value = key.index_select(0, layout.key_rows), value.index_select(0, layout.key_rows)
+    if not use_flash or softcap or width % 8 or width > 256 or value.shape[-1] != width:
+        return blockwise_attention(query, key, value, layout.starts, scale, sliding_window, softcap)[
+            None
+        ], None
+    longest = layout.longest.shape[0]
+    window = (sliding_window - 1 if sliding_window else -1, 0)
+    bounds = (layout.query_starts, layout.key_starts, longest, longest)
+    output: Any = varlen_attn(query, key, value, *bounds, scale=scale, window_size=window, **_GROUPED)
+    return output[None], None
+
+
+AttentionInterface.register(IMPLEMENTATION, tree_attention)

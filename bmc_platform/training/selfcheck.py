@@ -1,0 +1,139 @@
+"""At start-up, small pairs go through the fast step and through the model's own forward pass.
+
+The fastest path that gives the model's own results is the one that trains.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from bmc_platform.errors import UserError
+from bmc_platform.training.attention import tree_attention
+from bmc_platform.training.examples import Example
+from bmc_platform.training.forward import PackedModel
+from bmc_platform.training.packing import pack
+
+# The mean difference allowed, as a share of the log-probabilities' mean size.
+TOLERANCE, BFLOAT16_TOLERANCE = 1e-4, 2e-2
+# With equal shapes rounding is equal too, so a neighbour's influence shows in any precision.
+LEAK_TOLERANCE = 1e-3
+WATCHED = "bmc_trees_watched"
+# Arguments to attention that change its result and that tree attention does not implement.
+UNSUPPORTED_ARGUMENTS = ("s_aux", "position_bias", "indices")
+
+
+@torch.no_grad()
+def choose_path(model: PackedModel, device: torch.device | str, longest: int) -> str | None:
+    """Set the model's path, on every rank. Gives a sentence for the log if that is not the fast one.
+
+    `longest` is the most tokens in a prompt and one response.
+    """
+    name = type(model.language_model).__name__
+    winner_changed, pairs = _probes(model.language_model.get_input_embeddings().weight.shape[0])
+    dtypes = set()
+    watcher = model.language_model.get_input_embeddings().register_forward_hook(
+        lambda module, inputs, output: dtypes.add(output.dtype)
+    )
+    model.use("logits")
+    try:
+        own, changed = (_score(model, examples, device) for examples in (pairs, winner_changed))
+    except (TypeError, ValueError, AttributeError, NotImplementedError) as error:
+        raise UserError(f"{name} cannot be trained: it does not run on token ids alone ({error}).") from None
+    finally:
+        watcher.remove()
+    if not own.isfinite().all():
+        raise UserError(f"{name} gives non-finite log-probabilities. Check its weights, or use fp32.")
+    # The two sets of probes part only after their first prediction.
+    if _on_any_rank(bool((own[0] - changed[0]).abs() > LEAK_TOLERANCE), device):
+        raise UserError(f"{name} cannot be trained: it is not causal. Use a decoder-only language model.")
+    rounded = torch.bfloat16 in dtypes or torch.is_autocast_enabled(torch.device(device).type)
+    allowed = (BFLOAT16_TOLERANCE if rounded else TOLERANCE) * own.abs().mean()
+
+    def differs() -> bool:
+        return not (_score(model, pairs, device) - own).abs().mean() <= allowed
+
+    def tree_fault() -> str | None:
+        calls: list[dict[str, Any]] = []
+
+        def watched(module: nn.Module, *tensors: Any, **arguments: Any) -> tuple[Tensor, None]:
+            calls.append({**arguments, "mask": tensors[3]})
+            return tree_attention(module, *tensors, **arguments)
+
+        AttentionInterface.register(WATCHED, watched)
+        model.use("trees", WATCHED)
+        if differs():
+            return "packed, it gives other results than its own forward pass"
+        fault = _unseen_fault(model.language_model.config.get_text_config(), calls, longest)
+        kept = slice(len(pairs[0].chosen) + 1, None)
+        leak = (_score(model, pairs, device) - _score(model, winner_changed, device))[kept].abs().max()
+        return fault or ("packed sequences would see each other" if leak > LEAK_TOLERANCE else None)
+
+    plain_head = type(model.language_model.get_output_embeddings()) is nn.Linear
+    reason = _attempt(tree_fault) if plain_head else "its output head is not a plain linear layer"
+    if not _on_any_rank(bool(reason), device):
+        model.use("trees")
+        return None
+    model.use("rows")
+    if _on_any_rank(not plain_head or bool(_attempt(differs)), device):
+        model.use("logits")
+    return (
+        f"{name} cannot share a prefix ({reason or 'as another worker found'}): it gets one sequence a row."
+    )
+
+
+def _attempt(check: Any) -> Any:
+    """An architecture that was not written for packed rows can fail on them in any way."""
+    try:
+        return check()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        return f"packed, it raises {type(error).__name__}"
+
+
+def _unseen_fault(config: Any, calls: list[dict[str, Any]], longest: int) -> str | None:
+    """What a short pair cannot show."""
+    kinds = set(getattr(config, "layer_types", None) or [])
+    if not calls or kinds - {"full_attention", "sliding_attention"}:
+        return "not all of its layers use plain attention"
+    if any(call.get(name) is not None for call in calls for name in ("mask", *UNSUPPORTED_ARGUMENTS)):
+        return "its attention has biases or masks of its own"
+    window = getattr(config, "sliding_window", None)
+    slides = window and window < longest and (not kinds or "sliding_attention" in kinds)
+    if slides and not any(call.get("sliding_window") for call in calls):
+        return "its sliding window exists only in its masks"
+    rope = getattr(config, "rope_parameters", None) or {}
+    limit = {"longrope": rope.get("original_max_position_embeddings")}.get(rope.get("rope_type", ""))
+    if limit and longest > limit:
+        return f"beyond {limit} tokens its positions depend on the longest sequence in the batch"
+    return None
+
+
+def _probes(vocabulary: int) -> tuple[list[Example], list[Example]]:
+    """Two pairs, and the same with the first winner changed after its first token."""
+    generator = np.random.default_rng(0)
+
+    def pair(*lengths: int) -> Example:
+        prompt, chosen, rejected = (generator.integers(vocabulary // 8, vocabulary // 2, n) for n in lengths)
+        return Example(prompt, chosen, rejected, np.zeros(len(chosen) + len(rejected)))
+
+    first, second = pair(4, 8, 6), pair(3, 5, 7)
+    changed = replace(first, chosen=np.r_[first.chosen[:1], first.chosen[1:] + 1])
+    return [changed, second], [first, second]
+
+
+def _score(model: PackedModel, examples: list[Example], device: torch.device | str) -> Tensor:
+    return model(pack(examples, model.shared).to(device))
+
+
+def _on_any_rank(condition: bool, device: torch.device | str) -> bool:
+    """Ranks that took different paths would wait for each other for ever."""
+    votes = torch.tensor(int(condition), device=device)
+    if dist.is_initialized():
+        dist.all_reduce(votes)
+    return bool(votes)
