@@ -13,6 +13,9 @@ QUIET = {
     "VLLM_NO_USAGE_STATS": "1",
     # Under `uv run`, Ray would rebuild the environment for every worker.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    # Stages show their own progress.
+    "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
+    "RAY_DATA_LOG_LEVEL": "ERROR",
 }
 
 

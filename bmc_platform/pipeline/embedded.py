@@ -1,0 +1,97 @@
+"""Start and stop the private Ray of a command that was given no cluster."""
+
+import os
+import secrets
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from bmc_platform.errors import StageError
+from bmc_platform.pipeline import machine, worker_setup
+from bmc_platform.pipeline.local_node import KEEP_LOGS, LOOPBACK
+from bmc_platform.progress import say
+
+
+@contextmanager
+def running(for_workers: dict[str, str]) -> Iterator[str]:
+    """Yield the address of a new Ray on loopback, whose token only this process and its workers hold."""
+    # Sockets live here, and their paths may be about 100 bytes long.
+    folder = Path(tempfile.mkdtemp(prefix="bmc-ray-", dir=os.environ.get("RAY_TMPDIR") or "/tmp"))
+    (folder / "token").write_text(secrets.token_hex(32))
+    private = {
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN_PATH": str(folder / "token"),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # bind loopback, and do not look for a route out
+    }
+    with ExitStack() as stack:
+        node = stack.enter_context(_node_process(folder, private | for_workers))
+        stack.enter_context(_driver_set_to(private))  # imports Ray while the node starts
+        assert node.stdout
+        address = node.stdout.readline().strip()
+        if not address:
+            node.wait()
+            last_lines = "\n".join((folder / "node.log").read_text().splitlines()[-8:])
+            raise StageError(f"The embedded Ray did not start. Its logs are in {folder}.\n{last_lines}")
+        if os.environ.get(KEEP_LOGS):
+            say(f"Ray's logs are kept in {folder}/session/logs.")
+        yield address
+
+
+def _node_process(folder: Path, private: dict[str, str]) -> "subprocess.Popen[str]":
+    """Leaving its `with` block closes its input, which tells it to stop, and waits until it has."""
+    loopback_interface = "lo" if sys.platform == "linux" else "lo0"
+    bypassed = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), LOOPBACK]))
+    environment = {
+        "GLOO_SOCKET_IFNAME": loopback_interface,
+        "NCCL_SOCKET_IFNAME": loopback_interface,
+        "VLLM_HOST_IP": LOOPBACK,
+        "RAY_TRAIN_METRICS_ENABLED": "0",
+        **os.environ,
+        **private,
+        "no_proxy": bypassed,
+        worker_setup.RAY_HOOK_VARIABLE: worker_setup.EMBEDDED_HOOK,
+    }
+    # -P keeps the files of the user's folder from shadowing our imports.
+    program = [sys.executable, "-P", "-m", "bmc_platform.pipeline.local_node"]
+    with (folder / "node.log").open("w") as log:
+        return subprocess.Popen(
+            [*program, str(folder), str(machine.logical_cpus())],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            env=environment,
+            text=True,
+            start_new_session=True,  # Ctrl-C is for the driver, which first lets its stages save
+        )
+
+
+@contextmanager
+def _driver_set_to(variables: dict[str, str]) -> Iterator[None]:
+    """Ray reads these once, on import, so one that is already imported is made to read them again."""
+    before = {name: os.environ.get(name) for name in variables}
+    from ray._private import ray_constants
+
+    was_cluster = ray_constants.ENABLE_RAY_CLUSTER
+    os.environ.update(variables)
+    ray_constants.ENABLE_RAY_CLUSTER = False
+    reload_authentication()
+    try:
+        yield
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = was_cluster
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+        reload_authentication()
+
+
+def reload_authentication() -> None:
+    from ray._raylet import AuthenticationTokenLoader, Config
+
+    Config.initialize("")
+    AuthenticationTokenLoader.instance().reset_cache()
