@@ -2,9 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
+
+from bmc_platform.errors import UserError
 
 FinishReason = Literal["stop", "length", "too_long", "error"]
+UNSTATED_CONTEXT = 8192  # for a model whose configuration sets no limit
 
 
 @dataclass(frozen=True)
@@ -44,3 +47,28 @@ class Result:
     @property
     def completion_tokens(self) -> int:
         return len(self.token_ids)
+
+
+def context_length(config: Any, max_length: int | None) -> int:
+    """The most tokens of a prompt and its answer together."""
+    own = getattr(config.get_text_config(), "max_position_embeddings", None)
+    if max_length and own and max_length > own:
+        raise UserError(f"max_length is {max_length}, but the model's context holds {own} tokens. Lower it.")
+    return max_length or own or UNSTATED_CONTEXT
+
+
+def refusal(request: Request, max_length: int, vocabulary_size: int) -> Result | None:
+    """The answer to a request that cannot run, or None."""
+    length = len(request.prompt_ids)
+    if length + min(request.max_tokens, 1) > max_length:
+        why = f"The prompt has {length} tokens, which leaves no room in a context of {max_length}."
+        return Result("", "too_long", length, error=why)
+    if not length:
+        why = "The prompt is empty."
+    elif not all(0 <= token < vocabulary_size for token in (*request.prompt_ids, *request.logit_bias)):
+        why = f"Token ids must be from 0 to {vocabulary_size - 1}."
+    elif not (request.max_tokens >= 0 and request.temperature >= 0 and 0 <= request.top_p <= 1):
+        why = "max_tokens and temperature cannot be negative, and top_p must be from 0 to 1."
+    else:
+        return None
+    return Result("", "error", length, error=why)

@@ -1,0 +1,102 @@
+"""A transformers model, loaded for generation: many sequences in one pass where that is exact."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from bmc_platform.generation import engine_attention
+from bmc_platform.generation.engine_attention import BLOCK, SHORT, Batch, Cache, Piece
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
+
+def load(folder: Path, device: torch.device, precision: str | None) -> Any:
+    fast_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    dtype = DTYPES[precision or ("bf16" if fast_bf16 else "fp32")]
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device).eval().requires_grad_(False)
+
+
+def forward_together(model: Any, pieces: list[Piece], cache: Cache) -> list[Tensor]:
+    """The logits that each piece asks for, from one pass."""
+    batch = Batch(pieces, cache, model.device)
+    ids: list[int] = []
+    wanted: list[int] = []
+    for piece in pieces:
+        ids += piece.ids
+        wanted += range(len(ids) - piece.logits, len(ids))
+    logits = model(
+        input_ids=torch.tensor([ids], device=model.device),
+        position_ids=batch.position_N[None],
+        logits_to_keep=torch.tensor(wanted or [0], device=model.device),
+        use_cache=False,
+        paged_batch=batch,
+    ).logits[0, : len(wanted)]
+    return list(logits.cpu().float().split([piece.logits for piece in pieces]))
+
+
+def forward_alone(model: Any, piece: Piece, state: dict[str, Any]) -> Tensor:
+    """The model's own pass with its own cache, which `state` carries from one call to the next."""
+    ids = torch.tensor([piece.ids], device=model.device)
+    output = model(input_ids=ids, use_cache=True, logits_to_keep=piece.logits, **state)
+    state.update({name: output[name] for name in ("past_key_values", "cache_params") if name in output})
+    return output.logits[0, -piece.logits :].cpu().float()
+
+
+@torch.inference_mode()
+def enable_batching(model: Any, most_tokens: int) -> Cache | str:
+    """Switch the model to paged attention and give its cache, or leave it as it is and say why."""
+    config = model.config.get_text_config()
+    kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    if kinds:
+        return f"it has {', '.join(sorted(kinds))} layers"
+    if "longrope" in str(getattr(config, "rope_parameters", "")):
+        return "its position encoding follows the longest sequence of a batch"
+    if not model.is_backend_compatible():
+        return "it does not use transformers' attention interface"
+
+    length = SHORT + 3
+    texts = torch.randint(config.vocab_size, (2, length), generator=torch.Generator().manual_seed(0))
+    expected = model(input_ids=texts.to(model.device), use_cache=False).logits[:, -2:].cpu().float()
+    own_attention, cache = model.config._attn_implementation, Cache(blocks=2)
+    model.set_attn_implementation(engine_attention.NAME)
+    try:
+        for start, end in ((0, length - 2), (length - 2, length)):
+            pieces = [Piece(text[start:end], start, [row], 2) for row, text in enumerate(texts.tolist())]
+            logits = torch.stack(forward_together(model, pieces, cache))
+        if (logits - expected).norm() > (1e-3 if model.dtype == torch.float32 else 0.15) * expected.norm():
+            raise NotImplementedError("its logits change when sequences share a pass")
+    except Exception as error:  # an architecture can break an assumption of ours in any way
+        model.set_attn_implementation(own_attention)
+        return str(error)
+    _prepack_weights(model)
+    affordable = _cache_bytes(model.device) // cache.bytes_per_block
+    return Cache(blocks=min(affordable, most_tokens // BLOCK + 1))
+
+
+def _cache_bytes(device: torch.device) -> int:
+    # Main memory is shared with other workers, and is only taken as blocks are first written.
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0] // 2
+    return psutil.virtual_memory().available // 3
+
+
+def _prepack_weights(model: Any) -> None:
+    """Lay each matrix out for oneDNN once. The default BLAS does it again in every product."""
+    if model.device.type != "cpu" or not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        return
+    if model.dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        return
+    for module in model.modules():
+        if type(module) is torch.nn.Linear:
+            packed = torch.ops.mkldnn._reorder_linear_weight(module.weight, 64)
+            module.weight = torch.nn.Parameter(packed, requires_grad=False)
+            module.forward = partial(_linear, weight=packed, bias=module.bias)  # type: ignore[method-assign]
+
+
+def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")

@@ -1,0 +1,31 @@
+"""What a model says by itself: one sequence, its own forward pass, and no cache."""
+
+import random
+
+import torch
+
+
+@torch.inference_mode()
+def logprobs(model, ids):
+    return model(torch.tensor([ids], device=model.device)).logits[0].float().log_softmax(-1).cpu()
+
+
+def assert_greedy(model, request, result, tolerance=1e-4):
+    """Every token of the answer is the model's first choice after those before it."""
+    assert result.error is None
+    assert result.token_ids
+    table = logprobs(model, [*request.prompt_ids, *result.token_ids])[len(request.prompt_ids) - 1 : -1]
+    chosen = table[range(len(table)), result.token_ids]
+    assert (table.amax(-1) - chosen).max() <= tolerance
+
+
+def prompts(count, seed=0, vocabulary=300):
+    """Of very uneven length. Every other one begins with the same 70 tokens."""
+    generator = random.Random(seed)
+
+    def tokens(length):
+        return [generator.randrange(2, vocabulary) for _ in range(length)]
+
+    opening = tokens(70)
+    lengths = [1, 2, 16, 17, 31, 32, 33, 90]
+    return [opening * (index % 2) + tokens(generator.choice(lengths)) for index in range(count)]
