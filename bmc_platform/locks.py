@@ -1,5 +1,6 @@
 """One writer at a time for a URI, across threads, processes and machines."""
 
+import hashlib
 import threading
 import time
 import uuid
@@ -8,10 +9,13 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from bmc_platform import storage
+from bmc_platform.errors import StageError
+from bmc_platform.outages import patient
 
 POLL_SECONDS = 0.2
 RENEW_SECONDS = 5
-LEASE_SECONDS = 60
+LEASE_POLL_SECONDS = 1
+LEASE_POLLS = 45  # that find it unchanged, before the holder is taken for dead
 
 
 def lock(uri: str, on_wait: Callable[[], None] = lambda: None) -> AbstractContextManager[None]:
@@ -39,33 +43,65 @@ def _file_lock(uri: str, on_wait: Callable[[], None]) -> Iterator[None]:
         held.release()
 
 
+@patient
+def _read(uri: str) -> str | None:
+    fs, path = storage.filesystem(uri)
+    try:
+        return fs.cat_file(path).decode()
+    except FileNotFoundError:
+        return None
+
+
+@patient
+def _create(uri: str, content: str) -> bool:
+    """Whether the object is ours, also when the answer to an earlier attempt was lost."""
+    fs, path = storage.filesystem(uri)
+    try:
+        fs.pipe_file(path, content.encode(), mode="create")
+    except OSError:
+        # Stores differ in how they say that the object exists.
+        if _read(uri) is None:
+            raise
+    return _read(uri) == content
+
+
+def _acquire(uri: str, holder: str, on_wait: Callable[[], None]) -> None:
+    # Silence is counted in polls: two machines' clocks may disagree, and an outage is not silence.
+    seen, unchanged = None, 0
+    while True:
+        content = _read(uri)
+        if content is None and _create(uri, holder):
+            return
+        seen, unchanged = content, unchanged + 1 if content == seen else 0
+        if content and unchanged and unchanged % LEASE_POLLS == 0:
+            # Of all who saw the holder die, one may replace it.
+            claim = f"{uri}.{hashlib.sha256(f'{content} {unchanged}'.encode()).hexdigest()[:16]}"
+            if _create(claim, holder):
+                try:
+                    if _read(uri) == content:
+                        storage.write_text(uri, holder)
+                        return
+                finally:
+                    storage.remove(claim)
+        on_wait()
+        time.sleep(LEASE_POLL_SECONDS)
+
+
 @contextmanager
 def _lease(uri: str, on_wait: Callable[[], None]) -> Iterator[None]:
     """Object stores have no locks, so the holder creates an object and keeps rewriting it."""
-    fs, path = storage.filesystem(uri)
-    seen, seen_at = None, time.monotonic()
-    while True:
-        try:
-            fs.pipe_file(path, uuid.uuid4().bytes, mode="create")
-            break
-        except FileExistsError:
-            pass
-        with suppress(FileNotFoundError):
-            # Timed on this machine's clock alone: two machines' clocks may disagree.
-            if (content := fs.cat_file(path)) != seen:
-                seen, seen_at = content, time.monotonic()
-            elif time.monotonic() - seen_at > LEASE_SECONDS:
-                fs.rm_file(path)
-                continue
-        on_wait()
-        time.sleep(1)
-
+    holder = uuid.uuid4().hex
+    _acquire(uri, holder, on_wait)
     released = threading.Event()
+
+    def is_ours() -> bool:
+        return (_read(uri) or "").startswith(holder)
 
     def renew() -> None:
         while not released.wait(RENEW_SECONDS):
-            with suppress(Exception):  # an outage shorter than the lease does no harm
-                fs.pipe_file(path, uuid.uuid4().bytes)
+            with suppress(StageError):  # the work meets the same outage, and reports it
+                if is_ours():
+                    storage.write_text(uri, f"{holder} {time.time()}")
 
     renewer = threading.Thread(target=renew, daemon=True)
     renewer.start()
@@ -74,4 +110,5 @@ def _lease(uri: str, on_wait: Callable[[], None]) -> Iterator[None]:
     finally:
         released.set()
         renewer.join()
-        storage.remove(uri)
+        if is_ours():
+            storage.remove(uri)

@@ -6,12 +6,13 @@ import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
 from bmc_platform.errors import UserError
+from bmc_platform.outages import patient, patiently
 
 MANIFEST_FORMAT = 1
 MANIFEST = "manifest.json"
@@ -55,49 +56,83 @@ def filesystem(uri: str) -> tuple[Any, str]:
         raise UserError(f"Cannot open {uri}: {error}. The s3 and gcs extras add those stores.") from None
 
 
-def exists(uri: str) -> bool:
+@patient
+def _kind(uri: str) -> str | None:
+    """ "file", "directory" or None. The `isfile` and `isdir` of fsspec say no during an outage."""
+    if is_local(uri):
+        path = absolute(uri)
+        return "directory" if os.path.isdir(path) else "file" if os.path.exists(path) else None
     fs, path = filesystem(uri)
-    return fs.exists(path)
+    try:
+        return fs.info(path)["type"]
+    except FileNotFoundError:
+        return None
+
+
+def exists(uri: str) -> bool:
+    return _kind(uri) is not None
 
 
 def is_folder(uri: str) -> bool:
+    return _kind(uri) == "directory"
+
+
+@patient
+def version(uri: str) -> str:
+    """Changes whenever the file does."""
     fs, path = filesystem(uri)
-    return fs.isdir(path)
+    return fs.ukey(path)
 
 
+@patient
 def children(uri: str) -> list[str]:
     """The sorted names in a folder, and none if it does not exist."""
     fs, path = filesystem(uri)
-    return sorted(name(child) for child in fs.ls(path, detail=False)) if fs.isdir(path) else []
+    return sorted(name(child) for child in fs.ls(path, detail=False)) if is_folder(uri) else []
 
 
+@patient
 def files(uri: str) -> list[str]:
     """The sorted URIs of the files that a file name, a folder or a glob stands for."""
     fs, path = filesystem(uri)
-    if fs.isfile(path):
-        found = [path]
-    elif fs.isdir(path):
+    kind = _kind(uri)
+    if kind == "directory":
         # `find` takes a link to a file for neither file nor folder, but still lists it.
         found = fs.find(path)
     else:
-        found = [match for match in fs.glob(path) if fs.isfile(match)]
-    return sorted(match if is_local(uri) else fs.unstrip_protocol(match) for match in found)
+        found = [path] if kind else fs.glob(path)
+    uris = sorted(match if is_local(uri) else fs.unstrip_protocol(match) for match in found)
+    return uris if kind else [match for match in uris if _kind(match) == "file"]
 
 
+@patient
 def remove(uri: str) -> None:
     """Remove a file or a folder, if it exists."""
     fs, path = filesystem(uri)
-    if is_local(uri) and os.path.isdir(path):
-        shutil.rmtree(path)
-    elif fs.isfile(path):
+    kind = _kind(uri)
+    if kind == "file":
         fs.rm_file(path)
-    elif fs.exists(path):
-        fs.rm(path, recursive=True)
+    elif kind and is_local(uri):
+        shutil.rmtree(path)
+    elif kind:
+        # `rm` would read the brackets in a name as a pattern.
+        for entry, details in sorted(fs.find(path, withdirs=True, detail=True).items(), reverse=True):
+            if details["type"] == "file":
+                fs.rm_file(entry)
+            elif "/" in entry:
+                with suppress(OSError):  # in most stores a folder goes with its last file
+                    fs.rmdir(entry)
 
 
+@patient
 def reader(uri: str) -> IO[bytes]:
     fs, path = filesystem(uri)
-    return fs.open(path, "rb")
+    file = fs.open(path, "rb")
+    if cache := getattr(file, "cache", None):
+        # A remote file is fetched piece by piece, long after it was opened.
+        fetch = cache.fetcher
+        cache.fetcher = lambda start, end: patiently(uri, lambda: fetch(start, end))
+    return file
 
 
 @contextmanager
@@ -142,21 +177,29 @@ def write_json(uri: str, value: Any) -> None:
 
 def upload(source: Path, uri: str) -> None:
     """Copy a local file to `uri`, or a local folder's content into it."""
-    fs, path = filesystem(uri)
     for file in sorted(source.rglob("*")) if source.is_dir() else [source]:
         if file.is_file():
-            fs.put_file(
-                str(file), path if file == source else join(path, file.relative_to(source).as_posix())
-            )
+            _put(uri if file == source else join(uri, file.relative_to(source).as_posix()), file)
+
+
+@patient
+def _put(uri: str, file: Path) -> None:
+    fs, path = filesystem(uri)
+    fs.put_file(str(file), path)
 
 
 def download(uri: str, target: Path) -> None:
     """Copy a file to `target`, or a folder's content into it."""
+    root = filesystem(uri)[1]
+    for file in files(uri) if exists(uri) else []:
+        _get(file, target / filesystem(file)[1].removeprefix(root).lstrip("/"))
+
+
+@patient
+def _get(uri: str, file: Path) -> None:
     fs, path = filesystem(uri)
-    for file in fs.find(path):
-        local = target / file.removeprefix(path).lstrip("/")
-        local.parent.mkdir(parents=True, exist_ok=True)
-        fs.get_file(file, str(local))
+    file.parent.mkdir(parents=True, exist_ok=True)
+    fs.get_file(path, str(file))
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """Fit a stage's resource request to the nodes that a cluster has or can add."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from bmc_platform.errors import UserError
@@ -18,6 +18,7 @@ class NodeType:
     accelerator: str | None = None
     running: int = 0
     most: int = 0  # how many there can be, the running ones included
+    most_of_all: int | None = None  # the autoscaler's limit on the nodes of all its types together
     tickets: int | None = None  # the CPUs that Ray hands out, where those are more than the cores
 
     def holds(self, cpus: int, gpus: int, accelerator: str | None) -> int:
@@ -44,7 +45,7 @@ def fit(request: ResourceSettings, nodes: Sequence[NodeType]) -> Placement:
         raise UserError(f"An accelerator ({accelerator}) is named, but gpus is 0. Leave out one of the two.")
     able = [node for node in nodes if node.holds(request.cpus or 1, gpus, accelerator)]
     if not able:
-        raise _refusal(_one_worker(request.cpus, gpus, accelerator), nodes)
+        raise _refusal(f"a worker with {_needs(request.cpus, gpus, accelerator)}", nodes)
     if not gpus:
         able = [node for node in able if not node.gpus] or able  # no GPU node comes up for CPU work
 
@@ -53,11 +54,23 @@ def fit(request: ResourceSettings, nodes: Sequence[NodeType]) -> Placement:
     workers = request.workers or max(per_node, request.min_workers or 1)
     least = workers if request.min_workers is None else max(1, request.min_workers)
     cpus = request.cpus or min(_share(node, gpus, workers, able) for node in able)
-    room = sum(node.holds(cpus, gpus, accelerator) * node.most for node in nodes)
+    room = _room(nodes, cpus, gpus, accelerator)
     if room < least:
         wanted = f"{least} workers with {_needs(cpus, gpus, accelerator)} each; it has room for {room}"
         raise _refusal(wanted, nodes)
     return Placement(min(workers, room), request.min_workers, cpus, gpus, accelerator)
+
+
+def _room(nodes: Sequence[NodeType], cpus: int, gpus: int, accelerator: str | None) -> int:
+    """How many such workers the cluster holds at its largest."""
+    room = added = 0
+    for node in sorted(nodes, key=lambda node: -node.holds(cpus, gpus, accelerator)):
+        count = node.most
+        if node.most_of_all is not None:
+            count = min(count, node.most_of_all - added)
+            added += count
+        room += count * node.holds(cpus, gpus, accelerator)
+    return room
 
 
 def _share(node: NodeType, gpus: int, workers: int, able: Sequence[NodeType]) -> int:
@@ -79,7 +92,15 @@ def awaited(placement: Placement, nodes: Sequence[NodeType]) -> str | None:
         return None
     kinds = " or ".join(str(node) for node in nodes if node.holds(*needs) and node.running < node.most)
     workers = "1 worker" if missing == 1 else f"{missing} workers"
-    return f"Waiting for the cluster to add {kinds}, for {workers} with {_needs(*needs)} each."
+    return f"Waiting for the cluster to add nodes for {workers} with {_needs(*needs)}: {kinds}."
+
+
+def held_by_others(placement: Placement, free: Mapping[str, float]) -> str | None:
+    """Says so when not even one worker fits beside the work that is running."""
+    if free.get("CPU", 0) >= placement.cpus and free.get("GPU", 0) >= placement.gpus:
+        return None
+    needs = _needs(placement.cpus, placement.gpus, placement.accelerator)
+    return f"Waiting for {needs}: other work holds the nodes that are up."
 
 
 def _needs(cpus: int | None, gpus: int, accelerator: str | None) -> str:
@@ -90,12 +111,8 @@ def _needs(cpus: int | None, gpus: int, accelerator: str | None) -> str:
     return " and ".join(filter(None, parts)) or "1 CPU"
 
 
-def _one_worker(cpus: int | None, gpus: int, accelerator: str | None) -> str:
-    return f"a worker with {_needs(cpus, gpus, accelerator)}"
-
-
 def _refusal(wanted: str, nodes: Sequence[NodeType]) -> UserError:
     return UserError(
         f"Ray can never place {wanted}. Its nodes: {'; '.join(map(str, nodes))}. "
-        "Ask for less (workers, gpus, cpus, accelerator), or use a cluster with such nodes."
+        "Ask for less (workers, min_workers, gpus, cpus, accelerator), or use a cluster with such nodes."
     )

@@ -32,9 +32,15 @@ STANDARD = (
 )
 
 
-def collect(names: Iterable[str]) -> dict[str, str]:
+def collect(names: Iterable[str], *, for_other_machines: bool) -> dict[str, str]:
     """The values that this process has for these variables and the standard ones."""
-    return {name: os.environ[name] for name in (*STANDARD, *names) if os.environ.get(name)}
+    values = {name: os.environ[name] for name in (*STANDARD, *names) if os.environ.get(name)}
+    if for_other_machines:
+        from huggingface_hub import get_token
+
+        if token := get_token():  # `hf auth login` leaves it in a file
+            values["HF_TOKEN"] = token
+    return values
 
 
 def publish(key: str, values: dict[str, str]) -> None:

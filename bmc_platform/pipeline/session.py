@@ -11,10 +11,9 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from bmc_platform import storage
 from bmc_platform.environment import stay_quiet
 from bmc_platform.errors import UserError
-from bmc_platform.pipeline import embedded, inventory, machine, placement, secrets, worker_setup
+from bmc_platform.pipeline import embedded, inventory, machine, placement, secrets, sharing, worker_setup
 from bmc_platform.pipeline.local_node import KEEP_LOGS
 from bmc_platform.pipeline.placement import NodeType
 from bmc_platform.progress import say
@@ -80,7 +79,7 @@ def _open(address: str | None) -> None:
     stay_quiet()
     if address and "://" in address:
         raise UserError(
-            f"{address} is not an address that a driver can join. From outside the cluster, use "
+            "A driver cannot join a cluster by a URL (--address or RAY_ADDRESS). From outside it, use "
             "`bmc submit JOB --address http://HOST:8265`. On one of its nodes, use `--address auto`."
         )
     with ExitStack() as stack:
@@ -92,10 +91,11 @@ def _open(address: str | None) -> None:
         import ray
 
         stack.callback(ray.shutdown)
-        secrets.publish(_state.secrets_key, secrets.collect(_state.secret_names))
+        _state.is_embedded = not address
+        _publish_secrets()
         if address:
             stack.callback(lambda: _ray_is_up() and secrets.withdraw(_state.secrets_key))
-        _state.opened, _state.is_embedded = stack.pop_all(), not address
+        _state.opened = stack.pop_all()
     # Registered after Ray's own handler so that it runs first: that one sleeps before it disconnects.
     atexit.unregister(disconnect)
     atexit.register(disconnect)
@@ -103,12 +103,13 @@ def _open(address: str | None) -> None:
 
 def _join(address: str, runtime_env: dict[str, Any] | None) -> None:
     import ray
-    from ray._private import utils, worker
+    from ray._private import ray_constants, utils, worker
 
     # Ray reports a lost worker on standard output, which is for results.
     worker.print_to_stdstream = lambda data, ignore_prefix: worker.print_worker_logs(
         data, sys.stderr, ignore_prefix
     )
+    ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER = True  # it prints a stack dump on SIGTERM
     set_sigterm_handler, utils.set_sigterm_handler = utils.set_sigterm_handler, lambda handler: None
     try:
         ray.init(
@@ -152,7 +153,12 @@ def carry_secrets(names: Iterable[str]) -> None:
     with _lock:
         _state.secret_names.update(names)
         if _state.opened and _ray_is_up():
-            secrets.publish(_state.secrets_key, secrets.collect(_state.secret_names))
+            _publish_secrets()
+
+
+def _publish_secrets() -> None:
+    values = secrets.collect(_state.secret_names, for_other_machines=not _state.is_embedded)
+    secrets.publish(_state.secrets_key, values)
 
 
 def capacity() -> tuple[int, int] | None:
@@ -162,26 +168,27 @@ def capacity() -> tuple[int, int] | None:
 
 def node_types() -> list[NodeType]:
     connect()
-    nodes = inventory.node_types()
     if not is_embedded():
-        return nodes
-    tickets = nodes[0].cpus - machine.SPARE_TICKETS
-    return [replace(nodes[0], name="this machine", cpus=machine.cores(), tickets=tickets)]
+        return inventory.node_types()
+    (node,) = inventory.running_nodes()
+    tickets = node.cpus - machine.SPARE_TICKETS
+    return [replace(node, name="this machine", cpus=machine.cores(), tickets=tickets)]
 
 
 def place(settings: ResourceSettings) -> Placement:
     """Connect, fill in the request's defaults, and refuse one that the cluster can never meet."""
     nodes = node_types()
     placed = placement.fit(settings, nodes)
-    if waiting := placement.awaited(placed, nodes):
-        say(waiting)
+    if not is_embedded():
+        import ray
+
+        waiting = placement.awaited(placed, nodes)
+        if waiting := waiting or placement.held_by_others(placed, ray.available_resources()):
+            say(waiting)
     return placed
 
 
 def require_shared(uris: Mapping[str, str]) -> None:
     """On a cluster that has or can have several nodes, refuse what only one of them can see."""
-    if is_embedded() or sum(node.most for node in node_types()) == 1:
-        return
-    for what, uri in uris.items():
-        if storage.is_local(uri):
-            raise UserError(f"The {what} ({uri}) is on one node's disk.")
+    if not is_embedded():
+        sharing.check(uris, several_nodes=sum(node.most for node in node_types()) > 1)

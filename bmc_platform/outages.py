@@ -1,0 +1,97 @@
+"""Wait out an object store that is briefly away, and explain one that refuses us."""
+
+import errno
+import functools
+import os
+import time
+from collections.abc import Callable
+from typing import Concatenate, ParamSpec, TypeVar
+
+from bmc_platform.errors import StageError, UserError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+PATIENCE_VARIABLE = "BMC_STORAGE_PATIENCE"
+PATIENCE_SECONDS = 180
+
+# Classes are named, not imported: each store's library is an optional extra.
+OUTAGES = {
+    "ConnectionError",
+    "TimeoutError",
+    "HTTPClientError",
+    "ClientConnectionError",
+    "ClientPayloadError",
+    "IncompleteReadError",
+    "HTTPIncompleteReadError",
+    "TransportError",
+}
+REFUSALS = {"PermissionError", "NoCredentialsError", "PartialCredentialsError", "GoogleAuthError"}
+SERVER_BUSY = {errno.EBUSY, getattr(errno, "EREMOTEIO", errno.EIO)}  # what s3fs makes of 503 and 500
+
+
+def _classes(error: BaseException) -> set[str]:
+    return {kind.__name__ for kind in type(error).__mro__}
+
+
+def _http_status(error: BaseException) -> int:
+    response = getattr(error.__cause__, "response", None)
+    if isinstance(response, dict):
+        return response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+    code = getattr(error, "code", 0)
+    return code if isinstance(code, int) else 0
+
+
+def is_outage(error: BaseException) -> bool:
+    return (
+        bool(_classes(error) & OUTAGES)
+        or getattr(error, "errno", None) in SERVER_BUSY
+        or _http_status(error) in (408, 429, 500, 502, 503, 504)
+    )
+
+
+def patiently(uri: str, operation: Callable[[], T]) -> T:
+    """Run an operation on a remote `uri` that is safe to repeat, until the store answers."""
+    from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_delay, wait_exponential
+
+    from bmc_platform.progress import say
+
+    patience = float(os.environ.get(PATIENCE_VARIABLE) or PATIENCE_SECONDS)
+
+    def announce(state: RetryCallState) -> None:
+        if state.attempt_number == 1:
+            say(f"The store of {uri} is not answering. Trying again for up to {patience:.0f} s.")
+
+    started = time.monotonic()
+    try:
+        return Retrying(
+            retry=retry_if_exception(is_outage),
+            wait=wait_exponential(multiplier=0.25, max=5),
+            stop=stop_after_delay(patience),
+            before_sleep=announce,
+            reraise=True,
+        )(operation)
+    except Exception as error:
+        if is_outage(error):
+            raise StageError(
+                f"The store of {uri} did not answer for {time.monotonic() - started:.0f} s "
+                f"({type(error).__name__}). Check its endpoint and the network, then run the command "
+                "again to resume."
+            ) from error
+        if _classes(error) & REFUSALS or _http_status(error) in (401, 403):
+            raise UserError(
+                f"No access to {uri} ({error}). Set the store's credentials (AWS_ACCESS_KEY_ID and "
+                "AWS_SECRET_ACCESS_KEY, or GOOGLE_APPLICATION_CREDENTIALS), or give this machine a role."
+            ) from error
+        raise
+
+
+def patient(operation: Callable[Concatenate[str, P], T]) -> Callable[Concatenate[str, P], T]:
+    """`patiently`, for a function whose first argument is a URI."""
+
+    @functools.wraps(operation)
+    def run(uri: str, /, *arguments: P.args, **options: P.kwargs) -> T:
+        call = functools.partial(operation, uri, *arguments, **options)
+        return patiently(uri, call) if "://" in uri else call()
+
+    return run
