@@ -1,0 +1,127 @@
+"""Streams of pairs, conversations and questions from any source. Each bad row goes into the tally."""
+
+from collections.abc import Callable, Iterator
+from itertools import chain, islice
+from typing import Any, TypeVar
+
+from bmc_platform import progress, storage
+from bmc_platform.data import shapes, sources
+from bmc_platform.data.columns import Columns
+from bmc_platform.data.formats import Row, file_rows, without_padding
+from bmc_platform.data.layout import Kind, Layout, find_layout, kind_of
+from bmc_platform.data.limits import check_size
+from bmc_platform.data.records import IN_BENCHMARK, BadRow, Conversation, Pair, Question, Tally
+from bmc_platform.data.settings import SourceSettings
+from bmc_platform.errors import UserError
+
+Record = TypeVar("Record")
+
+LAYOUT_ROWS = 100
+BROKEN_LINES_NAMED = 5
+
+
+def read_pairs(settings: SourceSettings, tally: Tally) -> Iterator[Pair]:
+    """A bridged file gives its bridged pairs, and `Pair.original()` the others."""
+    return _read(settings, tally, "pairs", shapes.pair_of)
+
+
+def read_conversations(settings: SourceSettings, tally: Tally) -> Iterator[Conversation]:
+    """A file of pairs gives its winners."""
+    return _read(settings, tally, "conversations", shapes.conversation_of)
+
+
+def read_questions(settings: SourceSettings, tally: Tally) -> Iterator[Question]:
+    return _read(settings, tally, "conversations", shapes.question_of)
+
+
+def read_prompts(settings: SourceSettings, tally: Tally) -> Iterator[tuple[int, list[str]]]:
+    """Each row's number and user turns, for data of any kind."""
+    return _read(settings, tally, "prompts", shapes.user_texts_of)
+
+
+def first_pair(settings: SourceSettings) -> Pair | None:
+    """A quiet look at what the file holds."""
+    return next(_read(settings, Tally(), "pairs", shapes.pair_of, named=0), None)
+
+
+def detect_kind(settings: SourceSettings) -> Kind:
+    columns = Columns(settings.columns)
+    for uri, rows in _parts(settings, columns.is_column):
+        if sample := [row for row in islice(rows, LAYOUT_ROWS) if isinstance(row, dict)]:
+            return kind_of(sample, columns, uri)
+    return "pairs"
+
+
+def _read(
+    settings: SourceSettings,
+    tally: Tally,
+    kind: Kind,
+    build: Callable[[int, dict[str, Any], dict[str, Any], Layout], Record],
+    named: int = BROKEN_LINES_NAMED,
+) -> Iterator[Record]:
+    excluded = _excluded_rows(settings.exclude)
+    rows = islice(_laid_out_rows(settings, tally, kind), settings.max_rows)
+    for number, (row, columns, layout) in enumerate(rows, 1):
+        tally.rows = number
+        if number in excluded:
+            tally.set_aside(number, IN_BENCHMARK)
+            continue
+        try:
+            if isinstance(row, BadRow):
+                raise row
+            check_size(row, "It")
+            record = build(number, columns.fields(row), row, layout)
+        except BadRow as bad:
+            tally.set_aside(number, bad.reason, bad.detail)
+            if bad.reason == "broken_line" and len(tally.dropped_rows[bad.reason]) <= named:
+                progress.say(f"Setting row {number} aside: {bad}.")
+        except UserError as error:
+            raise UserError(f"Row {number} of {settings.data}: {error}") from None
+        else:
+            yield record
+    tally.require_mostly_good(settings.data)
+
+
+def _laid_out_rows(
+    settings: SourceSettings, tally: Tally, kind: Kind
+) -> Iterator[tuple[Row, Columns, Layout]]:
+    """Each file has a layout of its own, so that a folder may mix shapes."""
+    found: dict[str, None] = {}
+    for uri, rows in _parts(settings, Columns(settings.columns).is_column):
+        columns, layout, head = Columns(settings.columns), Layout(""), []
+        sample: list[dict[str, Any]] = []
+        while not sample and (head := list(islice(rows, LAYOUT_ROWS))):
+            sample = [row for row in head if isinstance(row, dict)]
+            if not sample:
+                yield from ((row, columns, layout) for row in head)
+        if sample:
+            layout = find_layout(sample, columns, kind, uri)
+            found[layout.shape] = None
+            tally.shape = "; ".join(found)
+            yield from ((row, columns, layout) for row in chain(head, rows))
+
+
+def _parts(settings: SourceSettings, is_column: Callable[[str], bool]) -> Iterator[tuple[str, Iterator[Row]]]:
+    data = settings.data
+    if sources.is_hub_dataset(data):
+        yield (
+            data,
+            map(without_padding, sources.hub_rows(data, settings.subset, settings.split, settings.revision)),
+        )
+        return
+    files = sources.data_files(data, settings.split)
+    if settings.revision or settings.subset:
+        raise UserError(f"--revision and --subset apply to a hub data set, and {data} is not one.")
+    for uri in files:
+        yield uri, file_rows(uri, is_column)
+
+
+def _excluded_rows(uri: str | None) -> set[int]:
+    if uri is None:
+        return set()
+    try:
+        return set(map(int, storage.read_text(uri).split()))
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"--exclude takes a file of row numbers, one a line, and {uri} is not: {error}"
+        ) from None
