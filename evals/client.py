@@ -144,7 +144,7 @@ class Client:
                 return await retrying(self._attempt, path, body, read)
             except _Passing as fault:
                 failure = RequestFailed(f"{endpoint.url} failed on every attempt; the last: {fault}.")
-        raise failure  # outside the handler, so that the library's own error, which may quote the key, is gone
+        raise failure  # outside the handler, to lose the library's own error, which may quote the key
 
     async def _attempt(self, path: str, body: Mapping[str, Any], read: Callable[[Any], Result]) -> Result:
         await self._wait_for_turn()
@@ -185,7 +185,7 @@ class Client:
             return _Passing(said)
         if status in (404, 405, 501) or NO_MODEL.search(evidence):
             return EndpointError(
-                f"{url} does not serve '{model}' ({said}). Check the name, and the URL, which usually ends in /v1."
+                f"{url} does not serve '{model}' ({said}). Check the name and the URL (most end in /v1)."
             )
         if "max_tokens" in sent and re.search(r"[Uu]se .?max_completion_tokens", said):
             self._length_parameter = "max_completion_tokens"  # OpenAI's newer models know only this name

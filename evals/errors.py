@@ -1,4 +1,4 @@
-"""The ways in which an evaluation can fail. Each message names the cause and, where there is one, the cure."""
+"""The ways in which an evaluation can fail. Each message names the cause, and the cure if there is one."""
 
 
 class EvalError(Exception):
@@ -23,3 +23,7 @@ class RequestRefused(RequestFailed):
 
 class PromptTooLong(RequestRefused):
     """The prompt and the tokens asked for do not fit the model's context."""
+
+
+class NoScore(EvalError):
+    """So many answers or judgments failed that a score of the rest would mislead."""

@@ -10,6 +10,8 @@ JUDGED = ("alpacaeval2", "arenahard")
 BUILT_IN = CHECKED + JUDGED
 # Asks for lm-eval's own task where one of ours has the same name.
 HARNESS_PREFIX = "lm-eval:"
+# Asks for this project's judge prompt in place of Arena-Hard's.
+OWN_PROMPT = "own"
 
 
 def is_file(benchmark: str) -> bool:
@@ -17,13 +19,18 @@ def is_file(benchmark: str) -> bool:
 
 
 def is_harness_task(benchmark: str) -> bool:
-    return benchmark not in BUILT_IN and not is_file(benchmark)
+    """One of lm-eval's tasks, or a task file of the user's."""
+    return benchmark.endswith(".yaml") if is_file(benchmark) else benchmark not in BUILT_IN
+
+
+def is_question_file(benchmark: str) -> bool:
+    return is_file(benchmark) and not is_harness_task(benchmark)
 
 
 def label(benchmark: str) -> str:
     """The name under which a benchmark's results are kept."""
     if is_file(benchmark):
-        return PurePosixPath(benchmark.removesuffix(".gz")).stem
+        return PurePosixPath(benchmark.removesuffix(".gz")).stem.strip(".") or "questions"
     return benchmark.replace(":", "-")
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
@@ -72,10 +73,17 @@ def _arrays(scores: Numbers, weights: Numbers | None) -> tuple[np.ndarray, np.nd
 
 def _resampled_means(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """The draws depend only on the number of items, so two models' rounds are paired."""
+    columns = np.stack([values * weights, weights], axis=1)
+    sums = np.concatenate([block @ columns for block in np.array_split(_times_drawn(len(values)), 20)])
+    return 100 * sums[:, 0] / sums[:, 1]
+
+
+@lru_cache(maxsize=10)
+def _times_drawn(count: int) -> np.ndarray:
+    """How often each round draws each item. A table of results needs the same draws for every cell."""
     generator = np.random.default_rng(0)
-    weighted = values * weights
-    draws = (generator.integers(len(values), size=len(values)) for _ in range(ROUNDS))
-    return 100 * np.array([weighted[draw].sum() / weights[draw].sum() for draw in draws])
+    draws = (generator.integers(count, size=count) for _ in range(ROUNDS))
+    return np.stack([np.bincount(draw, minlength=count).astype(np.uint8) for draw in draws])
 
 
 def _wilson(share: float, count: int) -> tuple[float, float]:

@@ -15,7 +15,7 @@ NAMES = ", ".join(names.BUILT_IN)
 
 def _check_benchmarks(benchmarks: list[str]) -> list[str]:
     for name in filter(names.is_harness_task, benchmarks):
-        if not names.harness_has(name.removeprefix(names.HARNESS_PREFIX)):
+        if not names.is_file(name) and not names.harness_has(name.removeprefix(names.HARNESS_PREFIX)):
             raise ValueError(
                 f"'{name}' is not a benchmark, an lm-eval task or a file's path. "
                 + nearest(name.lower(), names.BUILT_IN)
@@ -90,8 +90,8 @@ class EvalSettings(AskingSettings):
     judge: Annotated[str | None, Input("model", unless="judge_endpoint")] = Field(
         None, description="The judge of alpacaeval2 and arenahard, named as a model is."
     )
-    judge_prompt: Annotated[str | None, Input("file")] = Field(
-        None, description="A local copy of Arena-Hard's judge_config.yaml."
+    judge_prompt: Annotated[str | None, Input("name_or_file")] = Field(
+        None, description="For arenahard: a local judge_config.yaml, or 'own' for the prompt of versus."
     )
     fewshot: int | None = Field(
         None, ge=0, description="Examples in the prompt of one of lm-eval's tasks. Default: the task's own."
@@ -126,7 +126,7 @@ class EvalSettings(AskingSettings):
             raise ValueError(f"{idle} is only for {' and '.join(names.JUDGED)}: leave it out")
         if self.judge_prompt and "arenahard" not in judged:
             raise ValueError("judge_prompt is only for arenahard: leave it out")
-        if self.columns and not any(map(names.is_file, self.benchmark)):
+        if self.columns and not any(map(names.is_question_file, self.benchmark)):
             raise ValueError("columns is only for your own file of questions: leave it out")
         idle = self._given("fewshot", "chat", "tokenizer")
         if idle and not any(map(names.is_harness_task, self.benchmark)):

@@ -1,0 +1,3 @@
+include: _qa.yaml
+task: bmc_ecqa
+dataset_kwargs: {benchmark: ecqa}

@@ -1,0 +1,3 @@
+include: _math.yaml
+task: bmc_mawps
+dataset_kwargs: {benchmark: mawps}

@@ -1,0 +1,3 @@
+include: _qa.yaml
+task: bmc_openbookqa
+dataset_kwargs: {benchmark: openbookqa}

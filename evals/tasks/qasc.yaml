@@ -1,0 +1,3 @@
+include: _qa.yaml
+task: bmc_qasc
+dataset_kwargs: {benchmark: qasc}

@@ -1,0 +1,3 @@
+include: _qa.yaml
+task: bmc_strategyqa
+dataset_kwargs: {benchmark: strategyqa}
