@@ -96,13 +96,14 @@ def files(uri: str) -> list[str]:
     """The sorted URIs of the files that a file name, a folder or a glob stands for."""
     fs, path = filesystem(uri)
     kind = _kind(uri)
-    if kind == "directory":
+    if kind == "file":
+        found = [path]
+    elif kind == "directory":
         # `find` takes a link to a file for neither file nor folder, but still lists it.
         found = fs.find(path)
     else:
-        found = [path] if kind else fs.glob(path)
-    uris = sorted(match if is_local(uri) else fs.unstrip_protocol(match) for match in found)
-    return uris if kind else [match for match in uris if _kind(match) == "file"]
+        found = [match for match in fs.glob(path) if _kind(fs.unstrip_protocol(match)) == "file"]
+    return sorted(match if is_local(uri) else fs.unstrip_protocol(match) for match in found)
 
 
 @patient
