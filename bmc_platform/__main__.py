@@ -1,0 +1,3 @@
+from bmc_platform.cli.main import main
+
+main()
