@@ -43,6 +43,14 @@ def _recipe(output: Output) -> dict[str, Any]:
     return output.settings | output.manifest.inputs | sources | {"seed": None}
 
 
+def by_model(outputs: Sequence[Output]) -> dict[str, list[Output]]:
+    """Training runs under their names, with those that differ only in seed together."""
+    groups: dict[str, list[Output]] = {}
+    for output in outputs:
+        groups.setdefault(identity(output), []).append(output)
+    return dict(zip(names(list(groups.values())), groups.values(), strict=True))
+
+
 def axis_text(value: Any) -> str:
     if isinstance(value, list):
         return "/".join(map(axis_text, value))
@@ -102,5 +110,6 @@ def _shared_name(outputs: Sequence[Output]) -> str:
     folders = sorted({output.name for output in outputs})
     if len(folders) == 1:
         return folders[0]
-    stem = os.path.commonprefix(folders).rstrip("0123456789=").removesuffix("seed").rstrip("-_.[, ")
+    stem = os.path.commonprefix(folders)  # noqa: RUF071 (names, not paths)
+    stem = stem.rstrip("0123456789=").removesuffix("seed").rstrip("-_.[, ")
     return stem or folders[0]

@@ -20,7 +20,7 @@ class Output:
     stage: str | None = None  # its name in the job file, without the sweep's values
     axes: dict[str, Any] = field(default_factory=dict)
     needs: dict[str, "Output"] = field(default_factory=dict)  # by setting
-    tuning: bool = False  # scored so that a sweep could pick its winner
+    tuning: bool = False  # trained or scored only so that a sweep could pick its winner
 
     @property
     def kind(self) -> str:
@@ -60,10 +60,12 @@ class Runs:
     outputs: list[Output]
     jobs: list[storage.Manifest]
 
-    def of_kind(self, *kinds: str) -> list[Output]:
+    def sources(self) -> list[Output]:
         """Those that were named, and those that they were made from."""
-        every = dict.fromkeys(source for output in self.outputs for source in output.lineage())
-        return [output for output in every if output.kind in kinds]
+        return list(dict.fromkeys(source for output in self.outputs for source in output.lineage()))
+
+    def of_kind(self, kind: str) -> list[Output]:
+        return [output for output in self.sources() if output.kind == kind]
 
     def unfinished(self) -> list[dict[str, Any]]:
         stages = (stage for job in self.jobs for stage in job.summary["stages"])
@@ -136,5 +138,9 @@ def _job_outputs(job: str, stages: list[dict[str, Any]]) -> list[Output]:
         if output := outputs.get(stage["name"]):
             sources = {setting: winners.get(name, name) for setting, name in stage["needs"].items()}
             output.needs = {setting: outputs[name] for setting, name in sources.items() if name in outputs}
-            output.tuning = output.kind in SCORED and output.name in candidates
+    final = [output for output in outputs.values() if output.kind in SCORED and output.name not in candidates]
+    kept = {source for output in final for source in output.lineage()}
+    for candidate in (outputs[name] for name in candidates & outputs.keys()):
+        for output in candidate.lineage():
+            output.tuning = output not in kept
     return list(outputs.values())

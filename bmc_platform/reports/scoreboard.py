@@ -88,7 +88,6 @@ def _entries(output: Output) -> Iterator[tuple[Column, Entry]]:
         protocol = {k: v for k, v in result["protocol"].items() if not k.startswith(NOT_PROTOCOL)}
         if output.kind == "versus":
             protocol["opponent"] = (output.settings | output.manifest.inputs)["baseline"]
-        protocol["indices"] = hash(tuple(sorted(index for index, _, _ in records)))
         trial = Trial(seed, result["score"], result["interval"], _items(records, result["score"]))
         judge = result.get("judge")
         yield Column(benchmark, result["metric"], judge, count, protocol), Entry(output, result, trial)
@@ -133,7 +132,5 @@ def _name_columns(columns: list[Column]) -> None:
 
 def _traits(column: Column) -> dict[str, Any]:
     """What is short enough for a heading."""
-    short = {
-        key: value for key, value in column.protocol.items() if len(str(value)) < 16 and key != "indices"
-    }
+    short = {key: value for key, value in column.protocol.items() if len(str(value)) < 16}
     return {"judge": column.judge, "n": column.items} | short

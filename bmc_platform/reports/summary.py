@@ -7,6 +7,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from bmc_platform.data.summary import printable
 from bmc_platform.reports import tables
 from bmc_platform.stage import Summary
 
@@ -61,4 +62,4 @@ def _cell(row: dict[str, Any], cell: tables.Cell | None) -> list[Text]:
 
 def _plain(text: str, style: str = "") -> Text:
     """Neither markup nor a terminal's escape codes."""
-    return Text("".join(character if character.isprintable() else " " for character in text), style)
+    return Text(printable(text), style)
