@@ -1,7 +1,7 @@
 """Attention over packed trees, plugged into any model through transformers' `AttentionInterface`.
 
-A trunk is an ordinary causal sequence. A branch is the end of one: its keys are the shared tokens
-followed by its own. With those keys gathered, all trees are one call of variable-length attention.
+Each branch is the end of an ordinary causal sequence. With the keys of those sequences gathered,
+the whole tree is one call of variable-length attention.
 """
 
 import inspect
@@ -15,7 +15,7 @@ from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 
 from bmc_platform.training.blockwise import blockwise_attention
-from bmc_platform.training.packing import Tree, send
+from bmc_platform.training.packing import Branch, send
 
 IMPLEMENTATION = "bmc_trees"
 # Later versions of torch want to be told that there are fewer key heads than query heads.
@@ -23,17 +23,10 @@ _GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn
 
 
 class Layout:
-    """Where each trunk's and each branch's queries and gathered keys start."""
+    """Where each branch's queries and its gathered keys start."""
 
-    def __init__(self, trees: Sequence[Tree], device: torch.device) -> None:
-        queries, keys, start = [], [], 0
-        for trunk, shared, branch in trees:
-            queries.append(trunk)
-            keys.append(start + np.arange(trunk))
-            if branch:
-                queries.append(branch)
-                keys.append(start + np.r_[:shared, trunk : trunk + branch])
-            start += trunk + branch
+    def __init__(self, branches: Sequence[Branch], device: torch.device) -> None:
+        queries, keys = zip(*branches, strict=True)
         starts = np.cumsum([[0, *queries], [0, *map(len, keys)]], axis=1, dtype=np.int32)
         self.starts: list[list[int]] = starts.tolist()
         self.query_starts, self.key_starts = (send(torch.from_numpy(row), device) for row in starts)

@@ -47,13 +47,16 @@ class Example:
         return len(self.marks)
 
     @cached_property
-    def common(self) -> int:
-        """How many tokens the responses share at their start, short of either's last token."""
-        limit = max(min(len(self.chosen), len(self.rejected)) - 1, 0)
-        unequal = np.flatnonzero(self.chosen[:limit] != self.rejected[:limit])
-        return int(unequal[0]) if len(unequal) else limit
-
-    @property
     def tokens(self) -> int:
-        """How many tokens go through the model. A response's last token is predicted, and never read."""
-        return len(self.prompt) + len(self.chosen) - 1 + max(len(self.rejected) - 1 - self.common, 0)
+        """How many tokens go through the model if it shares none with another example.
+
+        A response's last token is predicted, and never read.
+        """
+        chosen, rejected = self.chosen[:-1], self.rejected[:-1]
+        return len(self.prompt) + len(chosen) + len(rejected) - common_start(chosen, rejected)
+
+
+def common_start(first: np.ndarray, second: np.ndarray) -> int:
+    limit = min(len(first), len(second))
+    unequal = np.flatnonzero(first[:limit] != second[:limit])
+    return int(unequal[0]) if len(unequal) else limit

@@ -1,13 +1,12 @@
 """A transformers model as a function from a micro-batch to its tokens' log-probabilities."""
 
-from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from bmc_platform.training import attention, fusion, head
-from bmc_platform.training.examples import Example
+from bmc_platform.training import activations, attention, fusion, head
 from bmc_platform.training.packing import Batch
 
 # trees: the fast step. rows: the model's own attention, one sequence a row. logits: its own head too.
@@ -58,7 +57,7 @@ class PackedModel(nn.Module):
 
     def forward(self, batch: Batch) -> Tensor:
         """The log-probability of each scored token, in float32."""
-        if bool(batch.trees) != self.shared:
+        if bool(batch.branches) != self.shared:
             raise ValueError("pack this model's batches with shared=model.shared")
         model = self.language_model
         if self.path == "logits":
@@ -72,16 +71,18 @@ class PackedModel(nn.Module):
             dtype = torch.get_autocast_dtype(device.type) if autocast else projection.weight.dtype
             extras = {
                 "position_ids": batch.position_ids,
-                "tree_layout": attention.Layout(batch.trees, device),
+                "tree_layout": attention.Layout(batch.branches, device),
                 "use_flash": attention.has_flash_kernel(device, dtype),
             }
-        hidden = model.base_model(input_ids=batch.input_ids, use_cache=False, **extras).last_hidden_state
+        # On a GPU the compiler makes this choice.
+        with activations.recomputing_cheap_ones() if device.type == "cpu" else nullcontext():
+            hidden = model.base_model(input_ids=batch.input_ids, use_cache=False, **extras).last_hidden_state
         hidden = hidden.flatten(0, 1).index_select(0, batch.rows)
         fused = self.compiled and batch.input_ids.numel() >= fusion.FEWEST_TOKENS
         return head.log_probs(hidden, projection, batch.targets, self.shaping, fused)[batch.predictions]
 
-    def flops(self, examples: Sequence[Example], backward: bool = True) -> float:
-        """The arithmetic that these examples need: no padding, masked scores or recomputation is counted."""
+    def flops(self, batch: Batch, backward: bool = True) -> float:
+        """The arithmetic of a micro-batch. Shared tokens count once, masked scores and recomputation not at all."""
         config = self.language_model.config.get_text_config()
         layers = self.layers
 
@@ -94,10 +95,6 @@ class PackedModel(nn.Module):
         heads = getattr(config, "num_attention_heads", 0)
         width = heads * (getattr(config, "head_dim", None) or config.hidden_size // max(heads, 1))
         per_score = 4 * width * len(layers) * (3 if backward else 1)
-        total = 0.0
-        for example in examples:
-            trunk = len(example.prompt) + len(example.chosen) - 1
-            branch, shared = example.tokens - trunk, len(example.prompt) + example.common
-            scores = trunk**2 / 2 + branch * (shared + branch / 2)
-            total += body * example.tokens + output * (example.scored - example.common) + per_score * scores
-        return total
+        scores = sum(length * (len(path) - length / 2) for length, path in batch.branches)
+        total = body * batch.input_ids.numel() + output * len(batch.targets) + per_score * scores
+        return 0.0 if batch.is_filler else total

@@ -1,7 +1,7 @@
 """From examples to micro-batches: which go together, and how they lie in one row of tokens.
 
-A pair is a tree. Its trunk is the prompt and the winner. Its branch is the loser from where the two
-responses part, and it attends to the trunk up to that point.
+The sequences of a micro-batch form a prefix tree, and each of its tokens goes through the model once:
+a pair's prompt, what its responses share at their start, and a system prompt that all pairs share.
 """
 
 import heapq
@@ -13,18 +13,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bmc_platform.training.examples import Example
+from bmc_platform.training.examples import Example, common_start
 
 # What a rank with nothing to do runs, so that it takes part in every collective.
 FILLER = Example(*np.zeros((3, 1), dtype=np.int64), marks=np.zeros(2), reference=np.full(2, -1.0))
 
 
-class Tree(NamedTuple):
-    """Lengths in tokens. The branch follows the trunk in the row, and sees its first `shared` tokens."""
+class Branch(NamedTuple):
+    """The next `length` tokens of the row. They are the end of the sequence whose tokens lie at `path`."""
 
-    trunk: int
-    shared: int = 0
-    branch: int = 0
+    length: int
+    path: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ class Batch:
 
     input_ids: Tensor  # [1, T], or one padded sequence in each row if nothing is shared
     position_ids: Tensor
-    trees: tuple[Tree, ...]
+    branches: tuple[Branch, ...]
     rows: Tensor  # [E] the flat position that makes each prediction
     targets: Tensor  # [E] the token that it predicts
     predictions: Tensor  # [S] each scored token's prediction
@@ -93,10 +92,13 @@ def _balance(sizes: list[int], count: int, budget: int) -> list[list[int]] | Non
 def pack(examples: Sequence[Example], shared: bool = True) -> Batch:
     """The batch that scores `examples`, in order. With none, a filler that counts for nothing."""
     members = examples or [FILLER]
-    ids, positions, trees, rows = (_as_trees if shared else _as_rows)(members)
-    targets = np.concatenate(
-        [np.concatenate([_only_trained(e, e.chosen), e.rejected]) for e in members], dtype=np.int64
+    responses = [(e, response) for e in members for response in (e.chosen, e.rejected) if len(response)]
+    sequences = [np.concatenate([e.prompt, response[:-1]], dtype=np.int64) for e, response in responses]
+    ids, positions, branches, paths = (_as_tree if shared else _as_rows)(sequences)
+    rows = np.concatenate(
+        [_only_trained(e, path[len(e.prompt) - 1 :]) for (e, _), path in zip(responses, paths, strict=True)]
     )
+    targets = np.concatenate([_only_trained(*response) for response in responses], dtype=np.int64)
     # A prediction is a position and a token, kept as one number so that duplicates are easy to find.
     unique, predictions = np.unique(rows << 32 | targets, return_inverse=True)
     lengths = np.array([(e.scored - len(e.rejected), len(e.rejected)) for e in members])
@@ -104,7 +106,7 @@ def pack(examples: Sequence[Example], shared: bool = True) -> Batch:
     return Batch(
         input_ids=torch.from_numpy(ids),
         position_ids=torch.from_numpy(positions),
-        trees=trees,
+        branches=branches,
         rows=torch.from_numpy(unique >> 32),
         targets=torch.from_numpy(unique & 0xFFFFFFFF),
         predictions=torch.from_numpy(predictions),
@@ -124,38 +126,32 @@ def _only_trained(example: Example, values: np.ndarray) -> np.ndarray:
     return values if example.trained is None else values[example.trained]
 
 
-# Token ids, their positions, the trees, and for each scored token the flat position that predicts it.
-Arrangement = tuple[np.ndarray, np.ndarray, tuple[Tree, ...], np.ndarray]
+# Token ids, their positions, the branches, and the flat positions of each sequence's tokens.
+Arrangement = tuple[np.ndarray, np.ndarray, tuple[Branch, ...], list[np.ndarray]]
 
 
-def _as_trees(examples: Sequence[Example]) -> Arrangement:
-    ids, positions, trees, rows = [], [], [], []
+def _as_tree(sequences: list[np.ndarray]) -> Arrangement:
+    ids, positions, branches, paths = [], [], [], list(sequences)
+    previous = path = sequences[0][:0]
     start = 0
-    for example in examples:
-        prompt, common = len(example.prompt), example.common
-        branch = example.rejected[common:-1]
-        tree = Tree(prompt + len(example.chosen) - 1, prompt + common, len(branch))
-        ids += [example.prompt, example.chosen[:-1], branch]
-        positions += [np.arange(tree.trunk), tree.shared + np.arange(tree.branch)]
-        winner = start + np.arange(prompt - 1, tree.trunk)
-        rows.append(_only_trained(example, winner))
-        if len(example.rejected):
-            rows += [winner[: common + 1], start + tree.trunk + np.arange(tree.branch)]
-        trees.append(tree)
-        start += tree.trunk + tree.branch
-    row = np.concatenate(ids, dtype=np.int64)
-    return row[None], np.concatenate(positions)[None], tuple(trees), np.concatenate(rows)
+    # In dictionary order, no earlier sequence shares more with this one than the one just before it.
+    for index in sorted(range(len(sequences)), key=lambda index: sequences[index].astype(">u4").tobytes()):
+        sequence = sequences[index]
+        shared = common_start(previous, sequence)
+        length = len(sequence) - shared
+        previous, path = sequence, np.concatenate([path[:shared], start + np.arange(length)])
+        paths[index] = path
+        if length:
+            ids.append(sequence[shared:])
+            positions.append(np.arange(shared, len(sequence)))
+            branches.append(Branch(length, path))
+            start += length
+    return np.concatenate(ids)[None], np.concatenate(positions)[None], tuple(branches), paths
 
 
-def _as_rows(examples: Sequence[Example]) -> Arrangement:
-    width = max(len(e.prompt) + max(len(e.chosen), len(e.rejected)) - 1 for e in examples)
-    ids: list[np.ndarray] = []
-    rows = []
-    for example in examples:
-        for response in filter(len, (example.chosen, example.rejected)):
-            sequence = np.concatenate([example.prompt, response[:-1]], dtype=np.int64)
-            predicting = len(ids) * width + np.arange(len(example.prompt) - 1, len(sequence))
-            rows.append(_only_trained(example, predicting))
-            # Padding comes last, where a causal model's real tokens cannot see it.
-            ids.append(np.pad(sequence, (0, width - len(sequence))))
-    return np.stack(ids), np.tile(np.arange(width), (len(ids), 1)), (), np.concatenate(rows)
+def _as_rows(sequences: list[np.ndarray]) -> Arrangement:
+    width = max(map(len, sequences))
+    # Padding comes last, where a causal model's real tokens cannot see it.
+    ids = np.stack([np.pad(sequence, (0, width - len(sequence))) for sequence in sequences])
+    paths = [row * width + np.arange(len(sequence)) for row, sequence in enumerate(sequences)]
+    return ids, np.tile(np.arange(width), (len(ids), 1)), (), paths

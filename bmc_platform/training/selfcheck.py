@@ -118,11 +118,13 @@ def _probes(vocabulary: int) -> tuple[list[Example], list[Example]]:
     """Two pairs, and the same with the first winner changed after its first token."""
     generator = np.random.default_rng(0)
 
-    def pair(*lengths: int) -> Example:
+    def pair(opening: int, *lengths: int) -> Example:
         prompt, chosen, rejected = (generator.integers(vocabulary // 8, vocabulary // 2, n) for n in lengths)
+        # These put the first winner at the start of the row, where all the rest could see it.
+        prompt[0], chosen[0], rejected[0] = opening, vocabulary // 8, vocabulary // 2
         return Example(prompt, chosen, rejected, np.zeros(len(chosen) + len(rejected)))
 
-    first, second = pair(4, 8, 6), pair(3, 5, 7)
+    first, second = pair(vocabulary // 8, 4, 8, 6), pair(vocabulary // 2, 3, 5, 7)
     changed = replace(first, chosen=np.r_[first.chosen[:1], first.chosen[1:] + 1])
     return [changed, second], [first, second]
 

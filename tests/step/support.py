@@ -73,6 +73,8 @@ def make_rows(count=3, longest=20, seed=0):
     responses = [(ids(), ids()) for _ in range(count)]
     responses += [(start + ids(), start + ids()), (start, start + ids()), (start + ids(), start), ([3], [4])]
     rows = [{"prompt_ids": ids(), "chosen_ids": chosen, "rejected_ids": loser} for chosen, loser in responses]
+    for row in rows[::2]:
+        row["prompt_ids"] = [7, 8, 9, *row["prompt_ids"]]
     for row in rows:
         for side in ("chosen", "rejected"):
             row[f"{side}_diff"] = generator.integers(2, size=len(row[f"{side}_ids"])).tolist()

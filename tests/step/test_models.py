@@ -2,14 +2,19 @@
 
 import copy
 import math
+from functools import partial
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.checkpoint import checkpoint
 
 from bmc_platform.errors import UserError
-from bmc_platform.training import blockwise, head
+from bmc_platform.training import blockwise, cpu, head
+from bmc_platform.training.examples import Example
 from bmc_platform.training.forward import PackedModel
 from bmc_platform.training.methods import LossConfig, parse_method
+from bmc_platform.training.packing import pack
 from bmc_platform.training.selfcheck import choose_path
 from tests.step import support
 
@@ -131,4 +136,36 @@ def test_flops_count_the_products_that_a_step_makes():
     examples = support.with_reference(model, support.make_rows())
     with FlopCounterMode(display=False) as counter:
         support.fast_step(model, examples, BMC, LossConfig())
-    assert 0.95 < model.flops(examples) / counter.get_total_flops() <= 1
+    assert 0.95 < model.flops(pack(examples)) / counter.get_total_flops() <= 1
+
+
+def test_recomputed_layers_give_the_same_gradients():
+    def prepare(model):
+        packed = PackedModel(model)
+        layer = packed.layers[1]
+        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+        return packed
+
+    assert_trains_exactly(support.make_model(), prepare)
+
+
+def test_a_gated_value_is_freed_once_it_has_been_used():
+    model, storages = PackedModel(support.make_model()), []
+    model.layers[0].mlp.down_proj.register_forward_pre_hook(
+        lambda module, inputs: storages.append(StorageWeakRef(inputs[0].untyped_storage()))
+    )
+    log_probs = model(pack([Example.from_row(row) for row in support.make_rows()]))
+    assert log_probs.requires_grad and storages[0].expired()
+
+
+def test_the_fastest_matmul_keeps_float32_accuracy():
+    before = torch.backends.mkldnn.matmul.fp32_precision
+    try:
+        cpu.use_fastest_matmul()
+        for rows, inner, columns in [(1000, 576, 192), (37, 1536, 576), (384, 64, 301)]:
+            a, b = torch.randn(2, rows, inner), torch.randn(2, inner, columns)
+            for product in (a @ b, a @ b[0]):
+                exact = a[0].double() @ b[0].double()
+                assert (product[0] - exact).norm() < 1e-6 * exact.norm()
+    finally:
+        torch.backends.mkldnn.matmul.fp32_precision = before

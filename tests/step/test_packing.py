@@ -37,11 +37,10 @@ def test_ranks_get_nearly_equal_tokens():
 def test_every_scored_token_is_predicted_from_exactly_its_own_context(examples):
     batch = pack(examples)
     tokens, contexts = batch.input_ids[0].tolist(), []
-    for trunk, shared, branch in batch.trees:
-        own = tokens[len(contexts) :]
-        contexts += [own[: end + 1] for end in range(trunk)]
-        contexts += [own[:shared] + own[trunk : trunk + end + 1] for end in range(branch)]
-    assert len(tokens) == sum(example.tokens for example in examples)
+    for length, path in batch.branches:
+        assert path[-length:].tolist() == list(range(len(contexts), len(contexts) + length))
+        contexts += [[tokens[at] for at in path[: end + 1]] for end in range(len(path) - length, len(path))]
+    assert len(set(map(tuple, contexts))) == len(tokens) <= sum(example.tokens for example in examples)
     assert batch.position_ids[0].tolist() == [len(context) - 1 for context in contexts]
     seen = [[*contexts[batch.rows[at]], int(batch.targets[at])] for at in batch.predictions]
     responses = [(e.prompt, response) for e in examples for response in (e.chosen, e.rejected)]
@@ -52,7 +51,7 @@ def test_what_the_responses_share_is_computed_once():
     pair = Example(np.array([1, 2]), np.array([3, 4, 5, 9]), np.array([3, 4, 6, 7, 9]), np.zeros(9))
     batch = pack([pair])
     assert batch.input_ids.tolist() == [[1, 2, 3, 4, 5, 6, 7]]
-    assert len(batch.targets) == 7
+    assert len(batch.targets) == pair.tokens == 7
 
 
 def test_a_pairs_log_probabilities_do_not_depend_on_its_neighbours():
