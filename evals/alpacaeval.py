@@ -70,7 +70,7 @@ class AlpacaJudging:
             ) from None
         if not reply.top_logprobs:
             raise EndpointError(
-                f"The judge '{judge.name}' returns no top_logprobs, and alpacaeval2 reads its verdict from them. "
+                f"The judge '{judge.name}' returns no top_logprobs, which alpacaeval2 needs. "
                 "Use a server that gives them, or leave out --judge-endpoint to have the judge served."
             )
         if preference_for_second(reply.top_logprobs) is None:

@@ -5,8 +5,8 @@ import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from evals import symbolic
-from evals.extraction import LABELLED, STATED, after_last, boxed, concluding_numeral, sentences, with_digits
+from evals import extraction, symbolic
+from evals.extraction import LABELLED, STATED, after_last, boxed, sentences
 from evals.numerals import UNIT, Numeral, as_numeral, tidy
 
 OPTIONS_HEADING = "\nOptions:\n"
@@ -69,20 +69,15 @@ def _check_number(response: str, gold: str, number: Numeral, question: str) -> V
     if box := boxed(response):
         value = as_numeral(box.rpartition("=")[2]) or as_numeral(re.sub(r"(?: [a-z]{3,})+$", "", box))
         return Verdict(box, value.equals(number) if value else symbolic.compare(gold, box)[1])
-    marked = after_last(response, STATED, LABELLED)
-    if marked and not re.search(r"\d", marked):
-        marked = with_digits(marked)
-    stated = bool(marked and re.search(r"\d", marked))
-    numbered = [
-        part for part in sentences(marked if marked and stated else response) if re.search(r"\d", part)
-    ]
-    if not numbered:
-        value = as_numeral(with_digits(response[:99]))
-        return Verdict(value.text, value.equals(number)) if value else UNPARSED
-    sentence = numbered[0 if stated else -1]
+    if not (conclusion := extraction.concluding_sentence(response)):
+        return UNPARSED
+    sentence, opens = conclusion
     if ALGEBRA.search(UNIT.sub("", tidy(sentence)).rpartition("=")[2]):
         return _check_sentence(sentence, gold)
-    value = concluding_numeral(sentence, question, stated=stated)
+    if opens and "=" not in sentence.partition(" (")[0]:
+        value = extraction.opening_numeral(sentence)
+    else:
+        value = extraction.resulting_numeral(sentence, response, question)
     return Verdict(value.text, value.equals(number)) if value else UNPARSED
 
 
@@ -102,7 +97,7 @@ def _check_sentence(text: str, gold: str) -> Verdict:
 def _check_choice(response: str, gold: str, options: Sequence[str]) -> Verdict:
     marked = boxed(response) or after_last(response, STATED, LABELLED)
     parts = sentences(response)
-    for text in [marked] if marked else parts[-1:] + parts[:1]:
+    for text in [marked] if marked else [*reversed(parts[-2:]), *parts[:1]]:
         mentioned = _mentioned(text, options)
         if option := _leading_option(text, options) or (mentioned[0] if len(mentioned) == 1 else None):
             return Verdict(option, _plain(option) == _plain(gold))
@@ -177,4 +172,5 @@ def _unwrapped(text: str) -> str:
 def _plain(text: str) -> str:
     """Text without its case, emphasis, quotes and final stop."""
     text = unicodedata.normalize("NFKC", _unwrapped(text)).casefold().replace("’", "'").replace("**", "")
+    text = re.sub(r"(?<=\d) ?([ap])\.? ?m\b\.?", r" \1m", text)  # 3:15 P. M. is 3:15pm
     return " ".join(text.split()).lstrip("\"'“‘`*$: ").rstrip("\"'”`*$.!。 ")

@@ -19,7 +19,7 @@ SECONDS_BETWEEN_STOP_CHECKS = 0.2
 
 
 class Model:
-    """A model that is started only once there is something to ask it."""
+    """A model that is started when there is something to ask it, and again if it is asked after `close`."""
 
     def __init__(
         self, name: str, start: Callable[[], AbstractContextManager[Endpoint]], continues: bool | None = None
@@ -35,7 +35,7 @@ class Model:
             self._endpoint = self._stack.enter_context(self._start())
         return self._endpoint
 
-    def release(self) -> None:
+    def close(self) -> None:
         self._endpoint = None
         self._stack.close()
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from evals.answers import OPTIONS_HEADING
 from evals.items import Item
 
-# A question this long counts wherever it stands in a prompt. A shorter one must be the prompt's whole question.
+# A question this long counts wherever it stands in a prompt. A shorter one must be the whole question.
 ANCHOR_WORDS = 8
 # Operators are words, so that 2 + 3 is not 2 - 3. So is each Chinese or Japanese character.
 WORD = re.compile(r"[\u3040-\u9fff]|[^\W_\u3040-\u9fff]+|[-+*/^=<>]")

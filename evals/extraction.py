@@ -1,8 +1,9 @@
 """Where in a response its final answer stands."""
 
 import re
+from fractions import Fraction
 
-from evals.numerals import Numeral, numerals, tidy
+from evals.numerals import Numeral, as_numeral, numerals, tidy
 
 LONGEST_ANSWER = 1000  # characters
 STATED = re.compile(
@@ -11,7 +12,10 @@ STATED = re.compile(
 LABELLED = re.compile(r"\banswer\*{0,2}:[* ]{0,9}|#### ?(?=[-$]{0,2}\d[\d,./]{0,99}%? ?$)", re.I | re.M)
 BOX = re.compile(r"\\(?:boxed|fbox) ?(?:\{|(?<= )([^\s${]{1,99}))")
 BETWEEN_BOXES = re.compile(r"(?:[\s$,]|\\[()]|\band\b|\bor\b){1,20}")
-SENTENCE_END = re.compile(r"(?<=[.!?。])(?<![AP]\.M\.)(?<!Mr\.)(?<!Ms\.)(?<!Dr\.)(?<!Mrs\.)\s+(?=[A-Z*#])|\n")
+SENTENCE_END = re.compile(r"(?<=[.!?。])(?<!\b[A-Z]\.)(?<!\b[MD][rs]\.)(?<!Mrs\.)(?<!\\!)\s+(?=[A-Z*#\d])|\n")
+NUMBERING = re.compile(r"^[#* ]{0,9}(?:Step \d{1,2}\b[.:]?|\d{1,2}[.)](?= \S))", re.M)
+LEADS_TO_RESULT = re.compile(r"[=≈]|, (?:so|giving|leaving|which (?:is|makes|means))\b|\bfor a total\b")
+LEADING_CLAUSE = re.compile(r"(?i)(?:\w+, )?(?:in|on|since|if|after|because|with|as|when)\b.*?, ")
 SMALL_NUMBERS = "zero one two three four five six seven eight nine ten eleven twelve"
 
 
@@ -54,33 +58,68 @@ def sentences(text: str) -> list[str]:
 
 
 def with_digits(text: str) -> str:
-    """ "Three apples" as "3 apples"."""
+    """Small numbers that are spelt out, as digits."""
     words = SMALL_NUMBERS.split()
-    pattern = rf"(?<![\w-])({'|'.join(words)})(?![\w-])"
-    return re.sub(pattern, lambda word: str(words.index(word[0])), text.lower())
+    pattern = rf"(?i)(?<![\w-])({'|'.join(words)})(?![\w-])"
+    return re.sub(pattern, lambda word: str(words.index(word[0].lower())), text, flags=re.ASCII)
 
 
-def concluding_numeral(sentence: str, question: str, *, stated: bool) -> Numeral | None:
+def concluding_sentence(response: str) -> tuple[str, bool] | None:
+    """The sentence that gives a numeric result, and whether it starts with that result."""
+    response = NUMBERING.sub("", response)
+    marked = after_last(response, STATED, LABELLED) or ""
+    marked = marked if re.search(r"\d", marked) else with_digits(marked)
+    if numbered := [sentence for sentence in sentences(marked) if re.search(r"\d", sentence)]:
+        opens = re.match(r"(?i)(?:about|approximately|\\[dt]?frac|\W){0,20}\d", numbered[0])
+        # After a bare "Answer:" a number may only be a sentence's subject: "45 bags hold 1035 pounds".
+        is_subject = len(re.findall(r"[a-z]{2,}", numbered[0])) > 3 and not STATED.search(response)
+        return (numbered[0], not is_subject) if opens else (numbered[-1], False)
+    for sentence in reversed(sentences(response)):
+        if re.search(r"\d", sentence):
+            return sentence, False
+        spelt = with_digits(sentence)
+        if spelt != sentence and (re.match(r"(?:Therefore|So|Thus|Hence)\b", sentence) or as_numeral(spelt)):
+            return spelt, False
+    return None
+
+
+def opening_numeral(sentence: str) -> Numeral | None:
+    """The first number, unless a different one is offered beside it."""
+    sentence = tidy(sentence)
+    first, second, *_ = [*numerals(sentence), None, None]
+    if first and second and re.fullmatch(r"\$?(?:,? (?:or|and)|,) \$?", sentence[first.end : second.start]):
+        return first if second.equals(first) else None
+    return first
+
+
+def resulting_numeral(sentence: str, response: str, question: str) -> Numeral | None:
     """The number that a sentence gives as its result, as against its working and its context."""
     sentence = tidy(sentence)
     found = numerals(sentence)
-    if not found:
-        return None
-    first, rest = found[0], sentence[found[0].end :]
-    opens = not re.search(r"\w", re.sub(r"(?i)about|approximately", "", sentence[: first.start]))
-    if stated and opens and "=" not in rest.partition("(")[0]:
-        hedged = len(found) > 1 and re.fullmatch(r",? or \$?|, ", sentence[first.end : found[1].start])
-        return None if hedged and not first.equals(found[1]) else first
-    given = {numeral.value for numeral in numerals(tidy(question))}
     asides = [aside.span() for aside in re.finditer(r"(?<!\\)\([^()]*\)", sentence)]
     bold = [stress.span() for stress in re.finditer(r"\*\*.+?\*\*", sentence)]
-    equals = max(sentence.rfind("="), sentence.rfind("≈"))
+    link = max((found.start() for found in LEADS_TO_RESULT.finditer(sentence)), default=-1)
+    main_clause = clause.end() if (clause := LEADING_CLAUSE.match(sentence)) else 0
+    last_calculated = _last_result(response)
+    given = {numeral.value for numeral in numerals(tidy(question))}
     # Each test narrows the choice, unless it would leave nothing.
     for keep in (
+        lambda numeral: not re.match(r"(?:st|nd|rd|th)\b", sentence[numeral.end :]),
         lambda numeral: not any(start < numeral.start < end for start, end in asides),
         lambda numeral: any(start < numeral.start < end for start, end in bold),
-        lambda numeral: numeral.start > equals,
+        lambda numeral: numeral.start > link,
+        lambda numeral: numeral.start >= main_clause,
+        # "The 27 books" refers back to something known.
+        lambda numeral: not sentence[: numeral.start].rstrip("$ ").endswith((" the", " the remaining")),
+        lambda numeral: numeral.value == last_calculated,
         lambda numeral: numeral.value not in given,
     ):
         found = list(filter(keep, found)) or found
-    return found[-1]
+    return found[0] if found else None
+
+
+def _last_result(response: str) -> Fraction | None:
+    """What the last calculation came to, if it was finished."""
+    _, equals, side = response.rpartition("=")
+    found = numerals(tidy(side[:99].partition("\n")[0].partition(". ")[0])) if equals else []
+    return found[0].value if len(found) == 1 else None

@@ -112,8 +112,8 @@ async def _likelihood(ids: list[int], scored: int, client: Client) -> Entry:
         given = logprobs.get("token_logprobs") or []
         if len(given) < len(ids) or None in given[span]:
             raise EndpointError(
-                f"{client.endpoint.url} returns no log-probabilities for the prompt (it ignores `echo`), and this "
-                "task is scored by them. Leave out --endpoint to have the model served, or use vLLM."
+                f"{client.endpoint.url} returns no log-probabilities for the prompt (it ignores `echo`), "
+                "and this task needs them. Leave out --endpoint to have the model served, or use vLLM."
             )
         pairs = zip(given[span], logprobs["top_logprobs"][span], strict=True)
         return {"logprob": sum(given[span]), "greedy": all(own >= max(top.values()) for own, top in pairs)}

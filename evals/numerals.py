@@ -18,7 +18,8 @@ NUMERAL = re.compile(
     re.VERBOSE | re.ASCII,
 )
 SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9}
-UNIT = re.compile(r"\\(?:text|mbox|mathrm)\{[^{}\d]*\}(?:\^\{?\d\}?)?|\^\{?\\circ\}?|°")
+WORDS = r"\\(?:text|mbox|mathrm)\{[^{}\d]*\}"
+UNIT = re.compile(rf"\^\{{{WORDS}\}}|{WORDS}(?:\^\{{?\d\}}?)?|\^\{{?\\circ\}}?|°")
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,9 @@ class Numeral:
 
 
 def tidy(text: str) -> str:
-    """Undo the ways in which LaTeX writes currency, percentages and thousands."""
+    """Undo the ways in which LaTeX writes currency, percentages, thousands and signs."""
     text = re.sub(r",\\!\s?|\{,\}|(?<=\d)\\,(?=\d{3})", ",", text)
+    text = re.sub(r"(\bis|\bwas|=) [-−] (?=\d)", r"\1 -", text)
     return re.sub(r"\\([$%])", r"\1", text)
 
 

@@ -141,15 +141,9 @@ class EvalSettings(AskingSettings):
         return {name: value for name, value in super().result_settings().items() if name not in idle}
 
 
-class VersusSettings(AskingSettings):
+class VersusSettings(AskingSettings, SourceSettings):
     """Let a judge compare two models on your own prompts, in both orders."""
 
-    data: Annotated[str, Input("data")] = Field(
-        description="A file of prompts, questions or preference pairs."
-    )
-    split: str | None = Field(None, description="The split of a hub data set or a folder.")
-    revision: str | None = Field(None, description="The revision of a hub data set.")
-    columns: dict[str, str] = Field(default_factory=dict, description="The file's column for `prompt`.")
     model: Annotated[str, Input("model", unless="endpoint")] = Field(
         description="The model whose win rate is given. With an endpoint, the name that it knows."
     )
@@ -174,4 +168,7 @@ class ScreenSettings(SourceSettings):
     data_dir: DataDir = None
     max_share: float = Field(
         0.05, ge=0, le=1, description="Stop if more than this share of the rows is in a benchmark."
+    )
+    benchmark_columns: dict[str, str] = Field(
+        default_factory=dict, description="For a benchmark that is your own file: its column for `prompt`."
     )
