@@ -7,10 +7,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from bmc_platform import storage
+from bmc_platform.bridging.settings import BridgeSettings
 from bmc_platform.reports.runs import SCORED, Output
+from bmc_platform.settings import Runtime
 
 # Swept over in an evaluation, these make columns and not models.
 PROTOCOL_AXES = ("benchmark", "judge", "limit", "max_tokens", "fewshot")
+NOT_RECIPE = {"seed"}.union(*(kind.marked(Runtime) for kind in (BridgeSettings,)))
 
 
 def model_axes(output: Output) -> dict[str, Any]:
@@ -40,7 +43,8 @@ def identity(output: Output) -> str:
 
 def _recipe(output: Output) -> dict[str, Any]:
     sources = {setting: _recipe(source) for setting, source in output.needs.items()}
-    return output.settings | output.manifest.inputs | sources | {"seed": None}
+    everything = output.settings | output.manifest.inputs | sources
+    return {setting: value for setting, value in everything.items() if setting not in NOT_RECIPE}
 
 
 def by_model(outputs: Sequence[Output]) -> dict[str, list[Output]]:
@@ -99,10 +103,10 @@ def _choices(group: Sequence[Output]) -> list[str]:
 
 
 def _model_name(output: Output) -> str:
-    model = output.settings.get("model")
-    return (
-        storage.name(model.partition("@")[0].removesuffix("/model")) if model else output.stage or output.name
-    )
+    if not (model := output.settings.get("model")):
+        return output.stage or output.name
+    is_path = model.startswith("/") or not storage.is_local(model)
+    return storage.name(model.removesuffix("/model") if is_path else model.partition("@")[0])
 
 
 def _shared_name(outputs: Sequence[Output]) -> str:

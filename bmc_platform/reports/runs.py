@@ -100,14 +100,14 @@ def _single_output(uri: str, manifest: storage.Manifest, opened: dict[str, Outpu
         return opened[uri]
     output = opened[uri] = Output(storage.name(uri), uri, manifest)
     for setting, digest in manifest.inputs.items():
-        # Inputs are recorded by absolute location. One that has since been replaced is no longer a source.
         location = manifest.settings.get(setting)
         if not isinstance(location, str) or not _is_beside(location, uri):
             continue
-        for candidate in (location, location.removesuffix("/model")):
-            if (source := storage.read_manifest(candidate)) and source.digest == digest:
-                output.needs[setting] = _single_output(candidate, source, opened)
-                break
+        run = location if storage.read_manifest(location) else location.removesuffix("/model")
+        # A run that has since been replaced is no longer the source. Its model folder has another digest.
+        source = storage.read_manifest(run)
+        if source and (source.digest == digest if run == location else source.created <= manifest.created):
+            output.needs[setting] = _single_output(run, source, opened)
     return output
 
 
@@ -137,6 +137,9 @@ def _job_outputs(job: str, stages: list[dict[str, Any]]) -> list[Output]:
     for stage in stages:
         if output := outputs.get(stage["name"]):
             sources = {setting: winners.get(name, name) for setting, name in stage["needs"].items()}
+            sources = {
+                setting: name for setting, name in sources.items() if setting in output.manifest.inputs
+            }
             output.needs = {setting: outputs[name] for setting, name in sources.items() if name in outputs}
     final = [output for output in outputs.values() if output.kind in SCORED and output.name not in candidates]
     kept = {source for output in final for source in output.lineage()}

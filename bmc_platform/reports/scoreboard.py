@@ -81,6 +81,8 @@ def build(evaluations: Iterable[Output]) -> Scoreboard:
 def _entries(output: Output) -> Iterator[tuple[Column, Entry]]:
     seed = naming.seeds(output)
     for benchmark, result in output.summary["results"].items():
+        if result["score"] is None:
+            continue  # a group of lm-eval's tasks need not have a score of its own
         records = [
             (r["index"], r["score"], r.get("weight", 1)) for r in output.lines(benchmark, "items.jsonl")
         ]
@@ -125,7 +127,7 @@ def _name_columns(columns: list[Column]) -> None:
             for label, value in _traits(column).items()
             if any(_traits(twin).get(label) != value for twin in twins)
         ]
-        name += f" ({', '.join(marks)})" if marks else ""
+        name += f" ({', '.join(marks[:2])})" if marks else ""
         uses[name] += 1
         column.name = name if uses[name] == 1 else f"{name} #{uses[name]}"
 

@@ -60,6 +60,10 @@ def legend(table: Summary) -> list[str]:
         )
     if any(difference["interval"] is None for difference in differences):
         lines.append("A score that is not a mean over items, such as a length-controlled one, is not tested.")
+    unusual = [c for c in table["columns"] if not c["metric"].endswith(("accuracy", "win rate"))]
+    lines += [
+        f"{c['name']} gives {c['metric']}, in that metric's own unit if it is not a share." for c in unusual
+    ]
     lines += [f"{c['name']} was judged by {c['judge']}." for c in table["columns"] if c["judge"]]
     return lines + table["notes"]
 
