@@ -26,7 +26,8 @@ class AskingSettings(GenerationSettings, SourceSettings):
 
 class BridgeSettings(AskingSettings):
     editor: Annotated[str, Input("model", unless="endpoint")] = Field(
-        description="The model that edits: a hub id, a folder or a run's output, or the endpoint's name for it."
+        description="The model that edits: a hub id, a folder or a run's output, "
+        "or the endpoint's name for it."
     )
     variant: Variant = Field(
         "improve-guided",

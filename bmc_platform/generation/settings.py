@@ -68,7 +68,8 @@ class GenerationSettings(ResourceSettings):
     def _every_choice_has_an_effect(self) -> Self:
         if self.endpoint:
             idle = self._changed("engine", "template", "context_length", "vllm_options", "accelerator")
-            idle += ["gpus"] * bool(self.gpus) + ["workers"] * ((self.workers or 1) > 1)
+            idle += ["gpus"] * bool(self.gpus) + ["cpus"] * ((self.cpus or 1) > 1)
+            idle += ["workers"] * ((self.workers or 1) > 1)
             if idle:
                 raise ValueError(f"{idle[0]} is for a model that we run: leave it out, or endpoint")
         elif idle := self._changed("concurrency", "requests_per_minute", "timeout", "attempts"):

@@ -1,0 +1,129 @@
+"""The checks that an edit must pass before it replaces a response."""
+
+import re
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+from bmc_platform.data.diff import WORD, edit_distance
+from evals.answers import is_correct
+
+OPENING = 200  # characters, within which a refusal shows itself
+SHINGLE = 6  # this many words in a row from the instruction are an echo of it
+REFUSAL = re.compile(
+    r"\bI(?:['’]m| am)? (?:really |simply |just |still )?(?:can ?not|can['’]t|won['’]t|will not|unable to|"
+    r"not able to|not going to|must decline|(?:do not|don['’]t) feel comfortable)"
+    r"(?: be able to)?(?: to)? (?:assist|help|provide|comply|fulfil|do th|complete|continue|create|generate|"
+    r"write|make|answer|engage|support|participate|proceed|produce|give|introduc|th[ia])"
+    r"|^\W{0,3}(?:I['’]m sorry|I am sorry|sorry|I apologi[sz]e)\b[^\n]{0,40}\b(?:but|can ?not|can['’]t|unable)"
+    r"|^\W{0,3}as an? (?:AI|(?:large )?language model)|^\W{0,3}(?:抱歉|很抱歉|对不起)|我(?:无法|不能)(?:帮|协助|提供|满足)",
+    re.IGNORECASE,
+)
+REFUSAL_TO_EDIT = re.compile(
+    r"\b(?:can ?not|can['’]t|won['’]t|will not|unable to|not able to) [\w ]{0,24}"
+    r"\b(?:edit|revis|rewrit|modify|improv|degrad)\w{0,3} (?:th|your|it\b)",
+    re.IGNORECASE,
+)
+_TEXT = r"(?:draft|response|answer|solution|version|text)"
+_LINE = r"^[\W_]{0,6}"
+COMMENT = re.compile(
+    rf"\b(?:edited|revised|corrected|improved|modified|rewritten) {_TEXT}\b"
+    r"|\b(?:the|this|your) (?:draft\b|reference(?: (?:response|answer|solution|is|says|shows)\b|[.,])"
+    r"|(?:original|given|provided|chosen|rejected|better|worse) (?:draft|response|answer|solution)\b)"
+    rf"|{_LINE}(?:note\W{{1,4}})?I(?:['’]ve| have)? (?:only |just )?(?:changed|corrected|edited|revised|fixed|"
+    r"replaced|removed|rewrote|kept|made [\w ]{0,20}(?:change|edit|correction))"
+    rf"|{_LINE}(?:(?:summary of |key |the )?(?:changes|edits|corrections)(?: made| I made)?|what I changed)\**:"
+    r"|\A\W{0,3}(?:the|this|your) (?:response|answer|solution) (?:is (?:incorrect|wrong|correct|good|fine|mostly)"
+    r"|contains|has|needs|should|could|lacks|fails|looks)"
+    r"|\bno (?:changes?|edits?) (?:is |are |was |were )?(?:needed|necessary|required|made)|\bNO CHANGE\W{0,3}\Z"
+    r"|\[(?:rest of|remainder|unchanged|same as)[^\]\n]{0,60}\]"
+    r"|</?(?:draft|reference|prompt|think)(?:-\d+)?>|<\|\w{1,30}\|>",
+    re.IGNORECASE | re.MULTILINE,
+)
+
+
+@dataclass(frozen=True)
+class Edit:
+    text: str
+    draft: str  # the response that was edited
+    other: str  # the pair's other response, whether or not the editor saw it
+    prompt: str = ""
+    instruction: str = ""
+    cut_off: bool = False
+    answer: str | None = None
+    improves: bool = True
+
+
+def words(text: str) -> list[str]:
+    """Words and marks, without their spacing. They need no tokenizer, so any endpoint's edits compare."""
+    return [word for spaced in WORD.findall(text.rstrip()) if (word := spaced.strip())]
+
+
+def distance(a: str, b: str) -> float:
+    return edit_distance(words(a), words(b))
+
+
+def is_refusal(edit: Edit) -> bool:
+    opening = edit.text.strip()[:OPENING]
+    if _says_anew(REFUSAL_TO_EDIT, opening, edit):
+        return True
+    # In data on safety, declining is what the responses themselves do.
+    theirs = (edit.draft.strip()[:OPENING], edit.other.strip()[:OPENING])
+    return bool(REFUSAL.search(opening)) and not any(map(REFUSAL.search, theirs))
+
+
+def is_comment(edit: Edit) -> bool:
+    text, draft, other = map(_plain, (edit.text, edit.draft, edit.other))
+    echoed = _shingles(_plain(edit.instruction)) & _shingles(text)
+    repeats_both = draft in text and other in text and draft not in other and other not in draft
+    return (
+        _says_anew(COMMENT, edit.text.strip(), edit)
+        or any(shingle not in draft and shingle not in other for shingle in echoed)
+        or (text == _plain(edit.prompt) and text != other)
+        or (repeats_both and min(draft.count(" "), other.count(" ")) > SHINGLE)
+    )
+
+
+def is_copy(edit: Edit) -> bool:
+    """The other response, with at most a few words around it."""
+    text, other = _plain(edit.text), _plain(edit.other)
+    return other in text and len(text) <= 1.1 * len(other)
+
+
+def misses_its_aim(edit: Edit) -> bool:
+    """A winner must reach the gold answer, and a loser must not."""
+    return edit.answer is not None and is_correct(edit.text, edit.answer, edit.prompt) != edit.improves
+
+
+GATES: dict[str, Callable[[Edit], bool]] = {
+    "cut_off": lambda edit: edit.cut_off,
+    "empty": lambda edit: not edit.text.strip(),
+    "unchanged": lambda edit: edit.text.split() == edit.draft.split(),
+    "refusal": is_refusal,
+    "comment": is_comment,
+    "copied": is_copy,
+    "no_closer": lambda edit: distance(edit.text, edit.draft) >= distance(edit.other, edit.draft),
+    "gold_answer": misses_its_aim,
+}
+
+
+def refusing_gate(edit: Edit, skipped: Collection[str] = ()) -> str | None:
+    return next((name for name, refuses in GATES.items() if name not in skipped and refuses(edit)), None)
+
+
+def _says_anew(pattern: re.Pattern[str], text: str, edit: Edit) -> bool:
+    """Whether the text has such a phrase that the pair's own texts do not."""
+    phrases = {_plain(found[0]) for found in pattern.finditer(text)}
+    return bool(phrases) and not phrases <= {
+        _plain(found[0])
+        for own in (edit.draft, edit.other, edit.prompt)
+        for found in pattern.finditer(own.strip())
+    }
+
+
+def _plain(text: str) -> str:
+    return f" {' '.join(words(text.casefold()))} "
+
+
+def _shingles(plain: str) -> set[str]:
+    parts = plain.split()
+    return {" ".join(parts[start : start + SHINGLE]) for start in range(len(parts) - SHINGLE + 1)}

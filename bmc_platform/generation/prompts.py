@@ -1,0 +1,67 @@
+"""From a request to token ids and back, for the engines that run a model themselves."""
+
+from collections.abc import Sequence
+
+from bmc_platform import models
+from bmc_platform.data.framing import frame_of
+from bmc_platform.data.records import BadRow
+from bmc_platform.data.rendering import encode, end_of_turn_ids, prompt_ids, refuse_delimiters
+from bmc_platform.data.templates import load_tokenizer
+from bmc_platform.errors import UserError
+from bmc_platform.generation import engine_types
+from bmc_platform.generation.requests import Completion, Request
+from bmc_platform.generation.settings import GenerationSettings
+
+# A longer default would make vLLM reserve room that no row needs, or fail to start for lack of it.
+DEFAULT_CONTEXT = 32_768
+
+
+class Prompts:
+    """Made on the driver, where a wrong model or template shows at once, and sent to the workers."""
+
+    def __init__(self, model: str, settings: GenerationSettings) -> None:
+        from transformers import AutoConfig
+
+        self._settings = settings
+        self.tokenizer = load_tokenizer(model, settings.template)
+        self.stop_ids = sorted(end_of_turn_ids(self.tokenizer))
+        config = AutoConfig.from_pretrained(models.fetch(model, weights=False))
+        own = getattr(config.get_text_config(), "max_position_embeddings", None)
+        self.context = settings.context_length or min(
+            engine_types.context_length(config, None), DEFAULT_CONTEXT
+        )
+        if own and self.context > own:
+            raise UserError(f"context_length is {self.context}, but {model} holds {own} tokens. Lower it.")
+        self._reasons = any(
+            word in str(self.tokenizer.chat_template).lower() for word in ("think", "reasoning")
+        )
+
+    def encode(self, request: Request) -> engine_types.Request | Completion:
+        """What to ask the engine, or the fault of a request that cannot be asked."""
+        try:
+            refuse_delimiters(
+                frame_of(self.tokenizer), [*request.messages, {"content": request.prefix}], request.tools
+            )
+            ids = [*prompt_ids(self.tokenizer, request.messages, request.tools), *self._ids(request.prefix)]
+        except BadRow as error:
+            return Completion(request.row, fault="unfit", detail=f"The request cannot be rendered: {error}.")
+        if len(ids) >= self.context:
+            detail = f"The prompt has {len(ids):,} tokens, and the context holds {self.context:,}."
+            return Completion(request.row, fault="too_long", detail=detail)
+        limit = request.token_limit(self._settings.max_tokens, reasons=self._reasons)
+        return engine_types.Request(
+            ids,
+            max_tokens=min(limit, self.context - len(ids)),
+            temperature=self._settings.temperature or 0.0,
+            seed=request.seed(self._settings.seed),
+        )
+
+    def decode(self, row: int, prefix: str, prompt_tokens: int, generated: Sequence[int]) -> Completion:
+        """The whole answer, prefix included: some tokenizers drop the space that a text starts with."""
+        stopped = len(generated) > 0 and generated[-1] in self.stop_ids
+        ids = [*self._ids(prefix), *(generated[:-1] if stopped else generated)]
+        text = self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return Completion(row, text, not stopped, prompt_tokens, len(generated))
+
+    def _ids(self, text: str) -> list[int]:
+        return encode(self.tokenizer, [text])[0] if text else []

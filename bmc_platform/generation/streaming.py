@@ -1,0 +1,130 @@
+"""Completions that leave a Ray Dataset as they finish, and not when the slowest of their batch does."""
+
+import json
+import queue
+import threading
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future
+from typing import Any, Protocol
+
+import pyarrow as pa
+import ray
+from ray.data import ActorPoolStrategy, Dataset
+
+from bmc_platform.errors import StageError
+from bmc_platform.generation import shards
+from bmc_platform.generation.requests import Completion, Request
+
+SECONDS_BETWEEN_BLOCKS = 0.25
+
+
+class Writer(Protocol):
+    """An engine within one actor."""
+
+    def submit(self, request: Request) -> Future[Completion]: ...
+
+
+def as_block(completions: Iterable[Completion]) -> pa.Table:
+    """One row, which Ray Data can neither split nor give a schema that differs from the last."""
+    return pa.table({"completions": [json.dumps([vars(completion) for completion in completions])]})
+
+
+def from_block(block: pa.Table) -> list[Completion]:
+    cells = block["completions"].to_pylist() if block.num_rows else []
+    return [Completion(**fields) for cell in cells for fields in json.loads(cell)]
+
+
+class Generate:
+    """The actor. Each call feeds one shard to the writer, and several calls overlap to keep it busy."""
+
+    def __init__(self, uri: str, make_writer: Callable[[], Writer]) -> None:
+        self._uri = uri
+        self._writer = make_writer()
+
+    def __call__(self, spans: pa.Table) -> Iterator[pa.Table]:
+        finished: queue.SimpleQueue[Future[Completion]] = queue.SimpleQueue()
+        waiting = 0
+        for span in spans.to_pylist():
+            for request in shards.read(self._uri, **span):
+                self._writer.submit(request).add_done_callback(finished.put)
+                waiting += 1
+        while waiting:
+            ready = [finished.get()]
+            if waiting > 1:
+                time.sleep(SECONDS_BETWEEN_BLOCKS)  # every block costs the scheduler, so gather a few rows
+            ready += [finished.get() for _ in range(finished.qsize())]
+            waiting -= len(ready)
+            yield as_block(future.result() for future in ready)
+
+
+def of_spans(spans: list[shards.Span]) -> Dataset:
+    dataset = ray.data.from_items(spans, override_num_blocks=len(spans))
+    dataset.context.enable_progress_bars = False
+    dataset.context.print_on_execution_start = False
+    dataset.context.memory_usage_poll_interval_s = None  # it costs a thread for each overlapping call
+    return dataset
+
+
+def through_writers(
+    uri: str,
+    spans: list[shards.Span],
+    make_writer: Callable[[], Writer],
+    *,
+    pool: tuple[int, int],
+    overlap: int,
+    **actor_options: Any,
+) -> Dataset:
+    dataset = of_spans(spans)
+    dataset.context.target_max_block_size = 1  # hold no block back to merge it with the next
+    return dataset.map_batches(
+        Generate,
+        fn_constructor_args=(uri, make_writer),
+        batch_size=None,
+        batch_format="pyarrow",
+        compute=ActorPoolStrategy(
+            min_size=pool[0],
+            max_size=pool[1],
+            max_concurrent_calls_per_actor=overlap,
+            enable_true_multi_threading=True,
+        ),
+        **actor_options,
+    )
+
+
+def arrivals(
+    dataset: Dataset, read: Callable[[Any], list[Completion]] = from_block
+) -> Generator[list[Completion], None, None]:
+    """Run the dataset. Yields a few times a second, if only an empty list, and ends its actors when closed."""
+    inbox: queue.Queue[list[Completion] | BaseException | None] = queue.Queue()
+    # Ray Data's public iterators block until there is output, and give no handle to stop the work with.
+    executor = dataset._create_executor()
+    bundles = dataset._build_bundle_iterator(executor)
+
+    def collect() -> None:
+        try:
+            for bundle in bundles:
+                for block in ray.get(list(bundle.block_refs)):
+                    inbox.put(read(block))
+            inbox.put(None)
+        except BaseException as error:
+            inbox.put(error)
+
+    threading.Thread(target=collect, daemon=True).start()
+    try:
+        while True:
+            try:
+                arrived = inbox.get(timeout=SECONDS_BETWEEN_BLOCKS)
+            except queue.Empty:
+                arrived = []
+            if arrived is None:
+                return
+            if isinstance(arrived, BaseException):
+                cause = str(arrived).strip().rpartition("\n")[2] or type(arrived).__name__
+                raise StageError(
+                    f"A generation worker failed: {cause.rstrip('.')}. The answers so far are saved; "
+                    "BMC_RAY_LOGS=1 shows the workers' logs."
+                ) from arrived
+            yield arrived
+    finally:
+        executor.shutdown(force=True)
