@@ -25,8 +25,8 @@ class PackedModel(nn.Module):
         text_config = config.get_text_config()
         self.shaping = head.Shaping.of(text_config)
         # transformers' SDPA attention leaves the soft cap out.
-        capped = getattr(text_config, "attn_logit_softcapping", None)
-        self.own_attention = "eager" if capped else config._attn_implementation
+        self.capped = bool(getattr(text_config, "attn_logit_softcapping", None))
+        self.own_attention = "eager" if self.capped else config._attn_implementation
         self.compiled = compile and fusion.can_compile()
         if self.compiled:
             for layer in self.layers:
@@ -72,7 +72,7 @@ class PackedModel(nn.Module):
             extras = {
                 "position_ids": batch.position_ids,
                 "tree_layout": attention.Layout(batch.branches, device),
-                "use_flash": attention.has_flash_kernel(device, dtype),
+                "use_flash": attention.has_flash_kernel(device, dtype) and not self.capped,
             }
         # On a GPU the compiler makes this choice.
         with activations.recomputing_cheap_ones() if device.type == "cpu" else nullcontext():
@@ -82,7 +82,7 @@ class PackedModel(nn.Module):
         return head.log_probs(hidden, projection, batch.targets, self.shaping, fused)[batch.predictions]
 
     def flops(self, batch: Batch, backward: bool = True) -> float:
-        """The arithmetic of a micro-batch. Shared tokens count once, masked scores and recomputation not at all."""
+        """Shared tokens count once, and masked scores and recomputation not at all."""
         config = self.language_model.config.get_text_config()
         layers = self.layers
 

@@ -70,7 +70,7 @@ def _softmax_gradient(raw: Tensor, shaping: Shaping, normaliser: Tensor, upstrea
 def _kernel(function: Callable[..., Tensor], fused: bool) -> Callable[..., Tensor]:
     if not fused:
         return function
-    compiled = torch.compile(function)
+    compiled = torch.compile(function, dynamic=False)
 
     def call(*arguments: Any) -> Tensor:
         for tensor in filter(torch.is_tensor, arguments):
