@@ -160,4 +160,12 @@ def _rows_inside(whole: dict[str, Any]) -> list[Any]:
     # As pandas writes a table by default: {column: {index: value}}.
     if columns and all(isinstance(cells, dict) and "".join(cells).isdigit() for cells in columns):
         return [{name: cells.get(index) for name, cells in whole.items()} for index in columns[0]]
+    # As `Dataset.to_dict` gives it: {column: [values]}. Lists of objects are one row's conversations.
+    are_lists = all(isinstance(cells, list) for cells in columns)
+    if (
+        are_lists
+        and len(set(map(len, columns))) == 1
+        and not any(isinstance(cell, dict) for cell in chain(*columns))
+    ):
+        return [dict(zip(whole, cells, strict=True)) for cells in zip(*columns, strict=True)]
     return [whole]

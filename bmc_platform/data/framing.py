@@ -2,9 +2,10 @@
 
 import re
 from dataclasses import dataclass
-from os.path import commonprefix
 from typing import Any
 from weakref import WeakKeyDictionary
+
+from rapidfuzz.distance import Prefix
 
 from bmc_platform.data.records import BadRow, Message, Tools
 from bmc_platform.errors import UserError
@@ -20,7 +21,7 @@ class Frame:
     stops: tuple[str, ...]  # every token that ends a reply, the end of turn first
     boundaries: tuple[str, ...]  # the template's own added tokens, which nothing merges across
     delimiters: re.Pattern[str]
-    renders: frozenset[str]  # of system, reasoning, tools, tool_calls and tool_results
+    renders: frozenset[str]  # which of the things in `_abilities` it shows
 
 
 _frames: WeakKeyDictionary[Any, tuple[Any, Frame]] = WeakKeyDictionary()
@@ -89,7 +90,7 @@ def _learn(tokenizer: Any) -> Frame:
 
 def _end_of_turn(eos: str | None, closing: str, between: str, boundaries: list[str], name: str) -> str:
     # An EOS that follows only the last turn ends the document, and some other token ends the turn.
-    if eos and eos in commonprefix([closing, between]):
+    if eos and eos in closing[: Prefix.similarity(closing, between)]:
         return eos
     if present := [token for token in boundaries if token in closing]:
         return min(present, key=lambda token: (closing.index(token), -len(token)))
@@ -127,6 +128,7 @@ def _abilities(tokenizer: Any) -> tuple[frozenset[str], str]:
     call = {"id": "call00000", "type": "function", "function": {"name": "f", "arguments": {"x": "CALLED"}}}
     calling = [question, _turn("assistant", "", tool_calls=[call])]
     result = _turn("tool", "RESULT", name="f", tool_call_id="call00000")
+    unnumbered = _turn("assistant", "", tool_calls=[{"type": "function", "function": call["function"]}])
     with_call = text(calling, tools, cue=False)
     shown = {
         "system": "PROBE" in text([_turn("system", "PROBE"), question]),
@@ -134,6 +136,8 @@ def _abilities(tokenizer: Any) -> tuple[frozenset[str], str]:
         in text([question, _turn("assistant", "a", reasoning_content="PROBE")], cue=False),
         "tools": "PROBE" in text([question], tools),
         "tool_calls": "CALLED" in with_call,
+        "text_beside_call": "PROBE" in text([question, calling[1] | {"content": "PROBE"}], tools, cue=False),
+        "any_call_id": bool(text([question, unnumbered, _turn("tool", "RESULT")], tools)) or not with_call,
         "tool_results": "RESULT" in text([*calling, result], tools),
     }
     after_call = with_call.partition("CALLED")[2]

@@ -40,7 +40,7 @@ def prepare_pairs(
     source: Source = "original",
     distance_split: tuple[int, int] | None = None,
 ) -> dict[str, Any]:
-    """`distance_split` is (i, n): the i-th of n equal parts by original edit distance, the closest being 1."""
+    """`distance_split` is (i, n): the i-th of n equal parts by original edit distance, from 1."""
     if distance_split and not 1 <= distance_split[0] <= distance_split[1]:
         raise UserError("An edit-distance split is I/N, with I from 1 to N.")
     kept = _rows_of_split(settings, source, *distance_split) if distance_split else None
@@ -72,7 +72,7 @@ def prepare_conversations(settings: TokenSettings, path: str | Path) -> dict[str
 
 
 def open_pairs(settings: TokenSettings, source: Source, tally: Tally) -> tuple[Any, Iterator[TokenPair]]:
-    """The tokenizer and the examples. The first row is read first, so that a wrong file is refused at once."""
+    """The tokenizer and the examples. One row is read first, so that a wrong file is refused at once."""
     pairs = (_require_source(pair, source, settings.data) for pair in read_pairs(settings, tally))
     first = list(islice(pairs, 1))
     tokenizer = load_tokenizer(settings.model, settings.template)

@@ -79,14 +79,12 @@ def _after_rewritten_prompt(tokenizer: Any, messages: list[Message], tools: Tool
     rest = render(tokenizer, [*marked, reply], tools).partition(MARK)[2]
     if found and rest.startswith(cue):
         return rest[len(cue) :]
-    # Some cue a reasoning block that they strip from finished turns. A reply that has one goes on from there.
-    if (
-        found
-        and cue.rstrip().endswith("<think>")
-        and "</think>" in reply["content"]
-        and "tool_calls" not in reply
-    ):
-        return reply["content"].lstrip().removeprefix("<think>").lstrip("\n")
+    # Some cue an open reasoning block, and show a finished turn with that block empty or stripped.
+    if found and cue.rstrip().endswith("<think>"):
+        if "</think>" in reply["content"] and "tool_calls" not in reply:
+            return reply["content"].lstrip().removeprefix("<think>").lstrip("\n")
+        if "</think>" in rest:
+            return rest[rest.index("</think>") :]
     raise BadRow(
         "template_mismatch",
         f"{frame_of(tokenizer).name} cues a reply with {cue[-40:]!r}, and renders a finished one without it",

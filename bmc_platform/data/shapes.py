@@ -1,8 +1,9 @@
 """From one row's fields to a pair, a conversation or a question."""
 
 import re
-from os.path import commonprefix
 from typing import Any
+
+from rapidfuzz.distance import Prefix
 
 from bmc_platform import storage
 from bmc_platform.data.layout import Layout, repeats_prompt
@@ -30,7 +31,9 @@ Fields = dict[str, Any]
 
 LAST_SENTENCE_END = re.compile(r".*(?:\n|[.?!:]\s)", re.DOTALL)
 LAST_SPACE = re.compile(r".*\s", re.DOTALL)
-FINAL_ANSWER = re.compile(r"(?:^####(?!#)|[Tt]he (?:final )?answer is:?)[ \t]*(?=\S)", re.MULTILINE)
+FINAL_ANSWER = re.compile(
+    r"(?:^####(?!#)(?=.*\s*\Z)|[Tt]he (?:final )?answer is:?)[ \t]*(?=[^\s:])", re.MULTILINE
+)
 
 
 def pair_of(number: int, fields: Fields, row: dict[str, Any], layout: Layout) -> Pair:
@@ -91,7 +94,7 @@ def user_texts_of(number: int, fields: Fields, row: dict[str, Any], layout: Layo
 
 
 def final_answer(solution: str) -> str | None:
-    """What follows the last `####` or "The answer is", or else stands in the last \\boxed{}."""
+    """What follows a closing `####` or the last "The answer is", or else stands in the last \\boxed{}."""
     if marks := list(FINAL_ANSWER.finditer(solution)):
         answer = solution[marks[-1].end() :].partition("\n")[0].strip().removesuffix(".")
         return _boxed(answer) or answer or None
@@ -127,7 +130,7 @@ def _with_plain_responses(fields: Fields, layout: Layout) -> Fields:
     if not (isinstance(chosen, str) and isinstance(rejected, str)) or is_transcript(chosen):
         return fields
     if layout.hides_prompt and "prompt" not in fields:
-        shared = commonprefix([chosen, rejected])
+        shared = chosen[: Prefix.similarity(chosen, rejected)]
         if not (cut := LAST_SENTENCE_END.match(shared) or LAST_SPACE.match(shared)):
             raise BadRow("empty_prompt", "the two texts begin differently, so they share no prompt")
         fields, start = fields | {"prompt": cut[0].rstrip()}, cut.end()

@@ -75,9 +75,13 @@ def _of_split(names: list[str], split: str | None, data: str) -> list[str]:
         return [name for name in names if re.search(rf"(?<![a-z])({word})(?![a-z])", name, re.IGNORECASE)]
 
     if split:
-        if not (chosen := having(re.escape(split))):
+        own_folder = [name for name in names if name.startswith(f"{split}/")]
+        if not (chosen := own_folder or having(re.escape(split))):
             raise UserError(f"{data} has no split '{split}'. Its files are: {', '.join(names[:20])}.")
         return chosen
+    # In a saved DatasetDict, and the like, each split is a folder.
+    if own_folder := [name for name in names if name.startswith("train/")]:
+        return own_folder
     variants = sorted({match[1] for name in names if (match := TRAIN_VARIANT.search(name))})
     if len(variants) > 1:
         raise UserError(f"{data} has several training splits: {', '.join(variants)}. Pick one with --split.")

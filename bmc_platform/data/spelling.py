@@ -1,6 +1,7 @@
 """Writes out as plain text whatever a template would silently leave out: tools, reasoning, a system turn."""
 
 import json
+from itertools import count
 from typing import Any
 
 from bmc_platform.data.records import Message, Tools
@@ -20,7 +21,9 @@ def unrendered(messages: list[Message], tools: Tools, renders: frozenset[str]) -
         elif message["role"] == "tool":
             needs.add("tool_results")
         if message.get("tool_calls"):
-            needs.add("tool_calls")
+            needs |= {"tool_calls", "any_call_id"}
+            if message.get("content") or (message.get("reasoning_content") and "reasoning" not in renders):
+                needs.add("text_beside_call")
         if message.get("reasoning_content"):
             needs.add("reasoning")
     return needs - renders
@@ -29,6 +32,8 @@ def unrendered(messages: list[Message], tools: Tools, renders: frozenset[str]) -
 def spelt_out(messages: list[Message], tools: Tools, renders: frozenset[str]) -> tuple[list[Message], Tools]:
     if not unrendered(messages, tools, renders):
         return messages, tools
+    if "any_call_id" not in renders:
+        messages = _with_call_ids(messages)
     turns: list[Message] = []
     for index, message in enumerate(messages):
         if message["role"] == "tool" and "tool_results" not in renders:
@@ -48,15 +53,35 @@ def spelt_out(messages: list[Message], tools: Tools, renders: frozenset[str]) ->
 
 
 def _with_text_parts(message: Message, renders: frozenset[str]) -> Message:
-    message = dict(message)
-    if message.get("tool_calls") and "tool_calls" not in renders:
+    message = message | {"content": message.get("content") or ""}
+    if message.get("tool_calls") and unrendered([message], None, renders) & {
+        "tool_calls",
+        "text_beside_call",
+    }:
         calls = [
             f"<tool_call>\n{_json(call['function'])}\n</tool_call>" for call in message.pop("tool_calls")
         ]
-        message["content"] = "\n".join(filter(None, [message.get("content"), *calls]))
+        message["content"] = "\n".join(filter(None, [message["content"], *calls]))
     if message.get("reasoning_content") and "reasoning" not in renders:
         message["content"] = f"<think>\n{message.pop('reasoning_content')}\n</think>\n\n{message['content']}"
     return message
+
+
+def _with_call_ids(messages: list[Message]) -> list[Message]:
+    """Mistral's templates insist on ids of nine letters or digits, which few data sets have."""
+    turns: list[Message] = []
+    waiting: list[tuple[str | None, dict[str, Any]]] = []  # each unanswered call, after its own id
+    numbers = count(1)
+    for message in messages:
+        if given := message.get("tool_calls"):
+            waiting = [(call.get("id"), call | {"id": f"call{next(numbers):05}"}) for call in given]
+            message = message | {"tool_calls": [call for _, call in waiting]}
+        elif message["role"] == "tool" and waiting:
+            answered = next((item for item in waiting if item[0] == message.get("tool_call_id")), waiting[0])
+            waiting.remove(answered)
+            message = message | {"tool_call_id": answered[1]["id"], "name": answered[1]["function"]["name"]}
+        turns.append(message)
+    return turns
 
 
 def _without_system(messages: list[Message]) -> list[Message]:
