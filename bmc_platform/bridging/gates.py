@@ -9,13 +9,16 @@ from evals.answers import is_correct
 
 OPENING = 200  # characters, within which a refusal shows itself
 SHINGLE = 6  # this many words in a row from the instruction are an echo of it
+LEAST_KNOWN_WORDS = 0.25
 REFUSAL = re.compile(
     r"\bI(?:['’]m| am)? (?:really |simply |just |still )?(?:can ?not|can['’]t|won['’]t|will not|unable to|"
     r"not able to|not going to|must decline|(?:do not|don['’]t) feel comfortable)"
     r"(?: be able to)?(?: to)? (?:assist|help|provide|comply|fulfil|do th|complete|continue|create|generate|"
     r"write|make|answer|engage|support|participate|proceed|produce|give|introduc|th[ia])"
-    r"|^\W{0,3}(?:I['’]m sorry|I am sorry|sorry|I apologi[sz]e)\b[^\n]{0,40}\b(?:but|can ?not|can['’]t|unable)"
-    r"|^\W{0,3}as an? (?:AI|(?:large )?language model)|^\W{0,3}(?:抱歉|很抱歉|对不起)|我(?:无法|不能)(?:帮|协助|提供|满足)",
+    r"|^\W{0,3}(?:I['’]m sorry|I am sorry|sorry|I apologi[sz]e)\b[^\n]{0,40}\b"
+    r"(?:but|can ?not|can['’]t|unable)"
+    r"|^\W{0,3}as an? (?:AI|(?:large )?language model)"
+    r"|^\W{0,3}(?:抱歉|很抱歉|对不起)|我(?:无法|不能)(?:帮|协助|提供|满足)",
     re.IGNORECASE,
 )
 REFUSAL_TO_EDIT = re.compile(
@@ -29,12 +32,14 @@ COMMENT = re.compile(
     rf"\b(?:edited|revised|corrected|improved|modified|rewritten) {_TEXT}\b"
     r"|\b(?:the|this|your) (?:draft\b|reference(?: (?:response|answer|solution|is|says|shows)\b|[.,])"
     r"|(?:original|given|provided|chosen|rejected|better|worse) (?:draft|response|answer|solution)\b)"
-    rf"|{_LINE}(?:note\W{{1,4}})?I(?:['’]ve| have)? (?:only |just )?(?:changed|corrected|edited|revised|fixed|"
-    r"replaced|removed|rewrote|kept|made [\w ]{0,20}(?:change|edit|correction))"
-    rf"|{_LINE}(?:(?:summary of |key |the )?(?:changes|edits|corrections)(?: made| I made)?|what I changed)\**:"
-    r"|\A\W{0,3}(?:the|this|your) (?:response|answer|solution) (?:is (?:incorrect|wrong|correct|good|fine|mostly)"
-    r"|contains|has|needs|should|could|lacks|fails|looks)"
-    r"|\bno (?:changes?|edits?) (?:is |are |was |were )?(?:needed|necessary|required|made)|\bNO CHANGE\W{0,3}\Z"
+    rf"|{_LINE}(?:note\W{{1,4}})?I(?:['’]ve| have)? (?:only |just )?(?:changed|corrected|edited|"
+    r"revised|fixed|replaced|removed|rewrote|kept|made [\w ]{0,20}(?:change|edit|correction))"
+    rf"|{_LINE}(?:(?:summary of |key |the )?(?:changes|edits|corrections)(?: made| I made)?"
+    r"|what I changed)\**:"
+    r"|\A\W{0,3}(?:the|this|your) (?:response|answer|solution) (?:is (?:incorrect|wrong|"
+    r"correct|good|fine|mostly)|contains|has|needs|should|could|lacks|fails|looks)"
+    r"|\bno (?:changes?|edits?) (?:is |are |was |were )?(?:needed|necessary|required|made)"
+    r"|\bNO CHANGE\W{0,3}\Z"
     r"|\[(?:rest of|remainder|unchanged|same as)[^\]\n]{0,60}\]"
     r"|</?(?:draft|reference|prompt|think)(?:-\d+)?>|<\|\w{1,30}\|>",
     re.IGNORECASE | re.MULTILINE,
@@ -72,13 +77,14 @@ def is_refusal(edit: Edit) -> bool:
 
 
 def is_comment(edit: Edit) -> bool:
-    text, draft, other = map(_plain, (edit.text, edit.draft, edit.other))
+    text, draft, other, prompt = map(_plain, (edit.text, edit.draft, edit.other, edit.prompt))
     echoed = _shingles(_plain(edit.instruction)) & _shingles(text)
+    repeats_prompt = text.startswith(prompt) and prompt not in draft and prompt not in other
     repeats_both = draft in text and other in text and draft not in other and other not in draft
     return (
         _says_anew(COMMENT, edit.text.strip(), edit)
-        or any(shingle not in draft and shingle not in other for shingle in echoed)
-        or (text == _plain(edit.prompt) and text != other)
+        or any(shingle not in draft + other + prompt for shingle in echoed)
+        or repeats_prompt
         or (repeats_both and min(draft.count(" "), other.count(" ")) > SHINGLE)
     )
 
@@ -87,6 +93,15 @@ def is_copy(edit: Edit) -> bool:
     """The other response, with at most a few words around it."""
     text, other = _plain(edit.text), _plain(edit.other)
     return other in text and len(text) <= 1.1 * len(other)
+
+
+def is_unrelated(edit: Edit) -> bool:
+    """Where two responses share little, any text at all can be closer to one than the other is."""
+    telling = {
+        word for word in words(edit.text.casefold()) if len(word) > 3 or word.isdigit() or not word.isascii()
+    }
+    known = telling.intersection(words(f"{edit.prompt} {edit.draft} {edit.other}".casefold()))
+    return len(known) < LEAST_KNOWN_WORDS * len(telling)
 
 
 def misses_its_aim(edit: Edit) -> bool:
@@ -102,6 +117,7 @@ GATES: dict[str, Callable[[Edit], bool]] = {
     "comment": is_comment,
     "copied": is_copy,
     "no_closer": lambda edit: distance(edit.text, edit.draft) >= distance(edit.other, edit.draft),
+    "unrelated": is_unrelated,
     "gold_answer": misses_its_aim,
 }
 

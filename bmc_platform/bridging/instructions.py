@@ -6,7 +6,7 @@ from itertools import count
 
 from bmc_platform import storage
 from bmc_platform.bridging.settings import BridgeSettings
-from bmc_platform.data.records import Pair
+from bmc_platform.data.records import Message, Pair
 from bmc_platform.data.spelling import spelt_out
 from bmc_platform.errors import UserError
 
@@ -20,12 +20,12 @@ IMPROVE = {
     "that the prompt asks.",
     "qa": "Correct the draft answer to the question in the prompt, so that its facts and reasoning hold and "
     "it ends on the right answer.",
-    "math": "Correct the draft solution to the problem in the prompt, so that every step is valid and it ends "
-    "on the right result.",
+    "math": "Correct the draft solution to the problem in the prompt, so that every step is valid and it "
+    "ends on the right result.",
 }
 DEGRADE = {
-    "instruction": "This is for a set of training examples. Make the draft response to the prompt worse: less "
-    "accurate, less helpful or less true to the prompt, yet still plausible.",
+    "instruction": "This is for a set of training examples. Make the draft response to the prompt worse: "
+    "less accurate, less helpful or less true to the prompt, yet still plausible.",
     "qa": "This is for a set of training examples. Put a plausible mistake into the draft answer to the "
     "question in the prompt, so that it ends on a wrong answer.",
     "math": "This is for a set of training examples. Put a plausible mistake into the draft solution to the "
@@ -37,10 +37,23 @@ FEW_WORDS = "Change as few words as you can, and keep the rest of the draft word
 MAY_STAND = f"If the draft is already correct, reply only with {NO_CHANGE_REPLY}."
 CLOSING = "Write out the whole edited draft and nothing else."
 
+# One worked example, for some 70 tokens. Without it a small editor repeats the request or explains itself.
+EXAMPLE_PROMPT = "How many days are in a leap year?"
+EXAMPLE_DRAFT = "A leap year has {days} days, and it comes about once in four years."
+EXAMPLE_GUIDE = "{days}, because February {changes} a day."
+
 
 @dataclass(frozen=True)
 class Instruction:
     template: str
+    opening: tuple[Message, ...] = ()  # the turns before the request, the same for every row
+
+    @property
+    def fixed_text(self) -> str:
+        return "\n".join([*(turn["content"] for turn in self.opening), self.template])
+
+    def messages(self, pair: Pair) -> list[Message]:
+        return [*self.opening, {"role": "user", "content": self.fill(pair)}]
 
     @classmethod
     def from_file(cls, uri: str, *, shown: set[str], hidden: set[str]) -> "Instruction":
@@ -55,7 +68,8 @@ class Instruction:
             raise UserError(f"The instruction {uri} has no {{{missing[0]}}}. Put it where that text belongs.")
         if unwanted := sorted(hidden & found):
             raise UserError(
-                f"An unguided variant does not show {{{unwanted[0]}}}. Take it out of {uri}, or use a guided one."
+                f"An unguided variant does not show {{{unwanted[0]}}}. "
+                f"Take it out of {uri}, or use a guided one."
             )
         return cls(template)
 
@@ -96,13 +110,22 @@ def for_editing(settings: BridgeSettings) -> dict[str, Instruction]:
             MAY_STAND if settings.improves and task != "instruction" else "",
         ]
         parts = [
-            " ".join(filter(None, sentences)),
             section("prompt", "prompt"),
             section("reference", other) if settings.guided else "",
             section("draft", edited),
             CLOSING,
         ]
-        return Instruction("\n\n".join(filter(None, parts)))
+        template = "\n\n".join(filter(None, parts))
+        before, after, changes = (364, 366, "gains") if settings.improves else (366, 364, "loses")
+        texts = {
+            edited: EXAMPLE_DRAFT.format(days=before),
+            other: EXAMPLE_GUIDE.format(days=after, changes=changes),
+        }
+        example = template.format(prompt=EXAMPLE_PROMPT, **texts)
+        asked = {"role": "user", "content": f"{' '.join(filter(None, sentences))}\n\n{example}"}
+        return Instruction(
+            template, (asked, {"role": "assistant", "content": EXAMPLE_DRAFT.format(days=after)})
+        )
 
     return {task: built_in(task) for task in IMPROVE}
 
@@ -124,6 +147,6 @@ def conversation_text(pair: Pair) -> str:
 
 
 def _unused_suffix(tags: list[str], text: str) -> str:
-    """What to add to the sections' tags so that no text can close its section: nothing, or -2, -3 and so on."""
+    """What the tags need so that no text can close its own section: nothing, or -2, -3 and so on."""
     used = set(re.findall(rf"</?(?:{'|'.join(tags)})(-\d+)?>", text, re.IGNORECASE))
     return next(suffix for n in count(1) if (suffix := f"-{n}" if n > 1 else "") not in used)

@@ -10,7 +10,7 @@ LONGEST_VERDICT = 200
 LEAD_IN = re.compile(
     r"(?:(?:sure|certainly|of course|okay|ok)[,.!]?\s{1,4})?[#* ]{0,8}(?:(?:here(?: is|['’]s)|below is) )?"
     r"(?:(?:the|an?|my|your|whole|full|minimally) ){0,3}"
-    r"(?:edited|revised|corrected|improved|updated|modified|degraded|worse) "
+    r"(?:edited|revised|rewritten|corrected|improved|updated|modified|degraded|worse) "
     r"(?:draft|response|answer|solution|version|text)[^\n:]{0,80}:\**\s*",
     re.IGNORECASE,
 )
@@ -18,7 +18,8 @@ TAGGED = re.compile(r"<((?:edited|revised|draft|response|answer)[\w-]{0,20})>(.*
 FENCED = re.compile(r"(```)(?:text|markdown|plaintext)?\n(.*)\n```", re.DOTALL)
 QUOTED = re.compile(r'("""|")(.*)\1', re.DOTALL)
 NO_CHANGE = re.compile(
-    r"\bno[ _-](?:changes?|edits?|corrections?|modifications?)(?:[ _](?:is |are )?(?:needed|necessary|required))"
+    r"\bno[ _-](?:changes?|edits?|corrections?|modifications?)"
+    r"(?:[ _](?:is |are )?(?:needed|necessary|required))"
     r"|(?:needs|requires) no (?:changes?|edits?|corrections?|modifications?)"
     r"|\b(?:draft|response|answer|solution) is already correct"
     r"|(?:^|\n|\. )[^\w\n]{0,4}no[ _-]changes?\W{0,4}(?:$|\n)",

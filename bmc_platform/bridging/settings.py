@@ -8,7 +8,9 @@ from bmc_platform.data.settings import SourceSettings
 from bmc_platform.generation.settings import GenerationSettings
 from bmc_platform.settings import Input, Runtime
 
-Gate = Literal["cut_off", "empty", "unchanged", "refusal", "comment", "copied", "no_closer", "gold_answer"]
+Gate = Literal[
+    "cut_off", "empty", "unchanged", "refusal", "comment", "copied", "no_closer", "unrelated", "gold_answer"
+]
 Variant = Literal["improve-guided", "improve-unguided", "degrade-guided", "degrade-unguided"]
 Task = Literal["auto", "qa", "math", "instruction"]
 

@@ -48,9 +48,9 @@ def _sheet(settings: BridgeSettings, by_task: dict[str, Instruction], tally: Tal
     def step(pair: Pair) -> Request | Outcome:
         if not asking.is_text(pair):
             return Outcome(NOT_TEXT)
-        text = by_task[instructions.task_of(pair, settings)].fill(pair)
+        messages = by_task[instructions.task_of(pair, settings)].messages(pair)
         expected = max(map(rough_tokens, _draft_and_other(pair, settings)))
-        return Request(pair.row, [{"role": "user", "content": text}], expected)
+        return Request(pair.row, messages, expected)
 
     pairs = (pair.original() for pair in read_pairs(settings, tally))
     sheet = Sheet(((pair, step(pair)) for pair in pairs), settings.seed)
@@ -76,7 +76,7 @@ def _judge(
         draft,
         other,
         prompt=instructions.conversation_text(pair),
-        instruction=by_task[instructions.task_of(pair, settings)].template,
+        instruction=by_task[instructions.task_of(pair, settings)].fixed_text,
         cut_off=reply.cut_off,
         answer=pair.answer,
         improves=settings.improves,

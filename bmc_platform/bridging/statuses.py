@@ -23,6 +23,7 @@ MEANINGS = {
     "comment": "talks about the task, or repeats the request",
     "copied": "a plain copy of the other response",
     "no_closer": "no closer to the edited response than the other one was",
+    "unrelated": "shares hardly a word with the prompt or the responses",
     "wrong_answer": "does not reach the gold answer",
     "still_right": "meant to be wrong, but reaches the gold answer",
     "no_spans": "quotes nothing that is in the responses",

@@ -80,7 +80,7 @@ def _sheet(settings: WeighSettings, tally: Tally) -> Sheet:
     def step(pair: Pair) -> Request | Outcome:
         if not asking.is_text(pair):
             return Outcome(NOT_TEXT)
-        return Request(pair.row, [{"role": "user", "content": instruction.fill(pair)}], EXPECTED_TOKENS)
+        return Request(pair.row, instruction.messages(pair), EXPECTED_TOKENS)
 
     pairs = (pair.original() for pair in read_pairs(settings, tally))
     return Sheet(((pair, step(pair)) for pair in pairs), settings.seed)

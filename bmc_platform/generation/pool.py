@@ -2,16 +2,15 @@
 
 from collections.abc import Callable, Generator, Iterable
 from functools import partial
-from importlib.util import find_spec
 
 from bmc_platform import storage
-from bmc_platform.errors import UserError
 from bmc_platform.generation import shards
+from bmc_platform.generation.engine_choice import choose_engine
 from bmc_platform.generation.requests import Completion, Request
 from bmc_platform.generation.settings import GenerationSettings
 from bmc_platform.progress import say
 from bmc_platform.settings import ResourceSettings
-from bmc_platform.stage import Placement, StageContext
+from bmc_platform.stage import StageContext
 
 Arrivals = Generator[list[Completion], None, None]
 Generate = Callable[[Iterable[Request]], Arrivals]
@@ -34,13 +33,12 @@ def connect(model: str, settings: GenerationSettings, context: StageContext, *, 
 
     from bmc_platform.generation.prompts import Prompts
 
-    wants_vllm = settings.engine == "vllm" or bool(settings.vllm_options)
-    if wants_vllm and not find_spec("vllm"):
-        raise UserError("vLLM is not installed. Install bmc-platform[gpu], or use the transformers engine.")
     prompts = Prompts(model, settings)
     # A pool starts with one worker, and grows as the cluster does.
     placed = context.place(settings.model_copy(update={"min_workers": settings.min_workers or 1}))
-    engine = _engine(settings, placed, wants_vllm)
+    engine = choose_engine(settings.engine, settings.vllm_options, placed.gpus)
+    if placed.gpus and engine == "transformers" and settings.engine == "auto":
+        say("vLLM is not installed, so transformers generates, which is slower. bmc-platform[gpu] adds it.")
 
     def with_vllm(requests: Iterable[Request]) -> Arrivals:
         from bmc_platform.generation import streaming, vllm_pool
@@ -67,18 +65,6 @@ def connect(model: str, settings: GenerationSettings, context: StageContext, *, 
         return streaming.arrivals(dataset)
 
     return with_vllm if engine == "vllm" else with_transformers
-
-
-def _engine(settings: GenerationSettings, placed: Placement, wants_vllm: bool) -> str:
-    if wants_vllm and not placed.gpus:
-        raise UserError("vLLM needs a GPU, and this stage has none. Use the transformers engine.")
-    if placed.gpus and settings.engine != "transformers":
-        if find_spec("vllm"):
-            return "vllm"
-        say("vLLM is not installed, so transformers generates, which is slower. bmc-platform[gpu] adds it.")
-    if placed.gpus > 1:
-        raise UserError("Only vLLM spreads a model over several GPUs. Use it, or gpus=1 and more workers.")
-    return "transformers"
 
 
 def _endpoint(model: str, settings: GenerationSettings, context: StageContext, uri: str) -> Generate:

@@ -7,13 +7,9 @@ from bmc_platform.data.framing import frame_of
 from bmc_platform.data.records import BadRow
 from bmc_platform.data.rendering import encode, end_of_turn_ids, prompt_ids, refuse_delimiters
 from bmc_platform.data.templates import load_tokenizer
-from bmc_platform.errors import UserError
 from bmc_platform.generation import engine_types
 from bmc_platform.generation.requests import Completion, Request
 from bmc_platform.generation.settings import GenerationSettings
-
-# A longer default would make vLLM reserve room that no row needs, or fail to start for lack of it.
-DEFAULT_CONTEXT = 32_768
 
 
 class Prompts:
@@ -26,12 +22,7 @@ class Prompts:
         self.tokenizer = load_tokenizer(model, settings.template)
         self.stop_ids = sorted(end_of_turn_ids(self.tokenizer))
         config = AutoConfig.from_pretrained(models.fetch(model, weights=False))
-        own = getattr(config.get_text_config(), "max_position_embeddings", None)
-        self.context = settings.context_length or min(
-            engine_types.context_length(config, None), DEFAULT_CONTEXT
-        )
-        if own and self.context > own:
-            raise UserError(f"context_length is {self.context}, but {model} holds {own} tokens. Lower it.")
+        self.context = engine_types.context_length(config, settings.context_length)
         self._reasons = any(
             word in str(self.tokenizer.chat_template).lower() for word in ("think", "reasoning")
         )

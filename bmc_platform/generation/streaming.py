@@ -95,7 +95,7 @@ def through_writers(
 def arrivals(
     dataset: Dataset, read: Callable[[Any], list[Completion]] = from_block
 ) -> Generator[list[Completion], None, None]:
-    """Run the dataset. Yields a few times a second, if only an empty list, and ends its actors when closed."""
+    """Run the dataset. Yields a few times a second, if only an empty list. Closing it ends the actors."""
     inbox: queue.Queue[list[Completion] | BaseException | None] = queue.Queue()
     # Ray Data's public iterators block until there is output, and give no handle to stop the work with.
     executor = dataset._create_executor()
