@@ -29,8 +29,8 @@ def load(name: str, data_dir: str | None, columns: dict[str, str]) -> tuple[Benc
             items.append(item)
     if 2 * len(items) < tally.rows:
         raise UserError(
-            f"Only {len(items)} of the {tally.rows} rows of {name} have a question with a short answer. Add an "
-            "`answer` column, or name it with --columns answer=COLUMN. For open prompts, use `bmc versus`."
+            f"Only {len(items)} of the {tally.rows} rows of {name} have a question with a short answer. "
+            "Name its column with --columns answer=COLUMN. For open prompts, use `bmc versus`."
         )
     return benchmarks.of_questions(names.label(name), items), _set_aside(name, tally)
 

@@ -39,9 +39,10 @@ def run(settings: ScreenSettings, context: StageContext) -> Summary:
     if share > settings.max_share:
         where = ", ".join(f"{count:,} in {name}" for name, count in counts.items() if count)
         raise UserError(
-            f"{len(rows):,} of the {tally.rows:,} rows of {settings.data} ({share:.1%}) are benchmark questions "
-            f"({where}; the first is row {rows[0]}), and max_share allows {settings.max_share:.1%}. Train on "
-            "other data or score another benchmark, or raise max_share to set these rows aside and go on."
+            f"{len(rows):,} of the {tally.rows:,} rows of {settings.data} ({share:.1%}) are benchmark "
+            f"questions ({where}; the first is row {rows[0]}), and max_share allows "
+            f"{settings.max_share:.1%}. Train on other data or score another benchmark, or raise max_share "
+            "to set these rows aside and go on."
         )
     if unchecked:
         progress.say(f"The training data is not checked against {', '.join(unchecked)}.")
