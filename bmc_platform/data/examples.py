@@ -132,7 +132,8 @@ def _turn_pieces(tokenizer: Any, messages: list[Message], tools: Tools) -> list[
     so_far, asked = "", False
     for index, message in enumerate(messages):
         asked = asked or message["role"] == "user"
-        if message["role"] != "assistant" or not asked:  # an opening greeting answers nothing
+        # An opening greeting answers nothing.
+        if message["role"] != "assistant" or not asked or message.get("weight") == 0:
             continue
         shown = prompt_text(tokenizer, messages[:index], tools)
         reply = reply_text(tokenizer, messages[:index], shown, message, tools)
@@ -141,7 +142,7 @@ def _turn_pieces(tokenizer: Any, messages: list[Message], tools: Tools) -> list[
         pieces.append((context_of(frame, shown), reply))
         so_far = shown + reply
     if not pieces:
-        raise BadRow("missing_field", "no reply follows a user turn")
+        raise BadRow("missing_field", "no reply to train on follows a user turn")
     return pieces
 
 

@@ -136,7 +136,7 @@ def _abilities(tokenizer: Any) -> tuple[frozenset[str], str]:
         in text([question, _turn("assistant", "a", reasoning_content="PROBE")], cue=False),
         "tools": "PROBE" in text([question], tools),
         "tool_calls": "CALLED" in with_call,
-        "text_beside_call": "PROBE" in text([question, calling[1] | {"content": "PROBE"}], tools, cue=False),
+        "text_beside_call": "SAID" in text([question, calling[1] | {"content": "SAID"}], tools, cue=False),
         "any_call_id": bool(text([question, unnumbered, _turn("tool", "RESULT")], tools)) or not with_call,
         "tool_results": "RESULT" in text([*calling, result], tools),
     }

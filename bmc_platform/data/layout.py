@@ -5,9 +5,10 @@ import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from bmc_platform.data.columns import NAMES, Columns, check_mapping, mapping_error, plain_name
+from bmc_platform.data.columns import KNOWN, NAMES, Columns, check_mapping, mapping_error, plain_name
 from bmc_platform.data.messages import is_missing, is_transcript
 from bmc_platform.data.records import BadRow
+from bmc_platform.errors import UserError
 
 Kind = Literal["pairs", "conversations", "prompts"]
 Rows = list[dict[str, Any]]
@@ -63,6 +64,8 @@ def find_layout(rows: Rows, columns: Columns, kind: Kind, uri: str) -> Layout:
             wanted = {field: sources.get(field, "COLUMN") for field in ("prompt", "response")}
             problem = f"{uri} has no conversation, and no prompt with a response, under a name that is known."
             raise mapping_error(problem, rows, wanted)
+    if kind == "conversations" and not columns.mapping.keys() & {"response", "messages"}:
+        _refuse_unpaired_preferences(rows, sources, uri)
     for field in READ_FIELDS[kind]:
         _refuse_rivals(field, rows, columns, uri)
     shape = _describe(samples, sources, kind, layout)
@@ -106,6 +109,16 @@ def repeats_prompt(fields: dict[str, Any]) -> bool:
         and any(map(str.isspace, text[max(len(prompt) - 1, 0) : len(prompt) + 1]))
         for side in ("chosen", "rejected")
     )
+
+
+def _refuse_unpaired_preferences(rows: Rows, sources: dict[str, str], uri: str) -> None:
+    """Such a file looks like demonstrations, but its responses that are labelled false are bad ones."""
+    field = "messages" if "messages" in sources else "response"
+    if field in sources and any(row.get(key) is False for row in rows for key in ("label", "kto_tag")):
+        raise UserError(
+            f"{uri} labels some responses as undesirable, so it holds neither pairs nor demonstrations. "
+            f"Keep only the good rows, or pass --columns {field}={sources[field]} to use them all."
+        )
 
 
 def _refuse_rivals(field: str, rows: Rows, columns: Columns, uri: str) -> None:
@@ -168,6 +181,11 @@ def _text_columns(rows: Rows) -> list[str]:
 def _transcript_column(rows: Rows) -> str | None:
     """A lone `text` column is a conversation only if it says who speaks."""
     keys = _text_columns(rows)
-    if len(keys) == 1 and any(is_transcript(row.get(keys[0])) for row in rows):
+    keys = [key for key in keys if plain_name(key) not in NAMES["system"]]
+    if (
+        len(keys) == 1
+        and plain_name(keys[0]) not in KNOWN
+        and any(is_transcript(row.get(keys[0])) for row in rows)
+    ):
         return keys[0]
     return None

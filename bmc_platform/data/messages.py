@@ -103,6 +103,8 @@ def _message(given: Any, name: str) -> Message:
         message["reasoning_content"] = text_of(reasoning, "reasoning")
     if calls:
         message["tool_calls"] = [_tool_call(decoded(call, "tool call")) for call in calls]
+    if given.get("weight") == 0 or given.get("train") is False:
+        message["weight"] = 0  # a turn that is context only
     return message | {key: text_of(given[key], key) for key in ("name", "tool_call_id") if key in given}
 
 

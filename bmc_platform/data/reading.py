@@ -10,7 +10,7 @@ from bmc_platform.data.columns import Columns
 from bmc_platform.data.formats import Row, file_rows, without_padding
 from bmc_platform.data.layout import Kind, Layout, find_layout, kind_of
 from bmc_platform.data.limits import check_size
-from bmc_platform.data.records import IN_BENCHMARK, BadRow, Conversation, Pair, Question, Tally
+from bmc_platform.data.records import IN_BENCHMARK, BadRow, Conversation, Message, Pair, Question, Tally
 from bmc_platform.data.settings import SourceSettings
 from bmc_platform.errors import UserError
 
@@ -37,6 +37,11 @@ def read_questions(settings: SourceSettings, tally: Tally) -> Iterator[Question]
 def read_prompts(settings: SourceSettings, tally: Tally) -> Iterator[tuple[int, list[str]]]:
     """Each row's number and user turns, for data of any kind."""
     return _read(settings, tally, "prompts", shapes.user_texts_of)
+
+
+def read_requests(settings: SourceSettings, tally: Tally) -> Iterator[tuple[int, list[Message]]]:
+    """Each row's number and whole prompt, for data of any kind, or of prompts alone."""
+    return _read(settings, tally, "prompts", shapes.request_of)
 
 
 def first_pair(settings: SourceSettings) -> Pair | None:

@@ -6,6 +6,7 @@ from typing import Any
 from rapidfuzz.distance import Prefix
 
 from bmc_platform import storage
+from bmc_platform.data.answers import final_answer, gold_answer
 from bmc_platform.data.layout import Layout, repeats_prompt
 from bmc_platform.data.messages import (
     decoded,
@@ -31,9 +32,6 @@ Fields = dict[str, Any]
 
 LAST_SENTENCE_END = re.compile(r".*(?:\n|[.?!:]\s)", re.DOTALL)
 LAST_SPACE = re.compile(r".*\s", re.DOTALL)
-FINAL_ANSWER = re.compile(
-    r"(?:^####(?!#)(?=.*\s*\Z)|[Tt]he (?:final )?answer is:?)[ \t]*(?=[^\s:])", re.MULTILINE
-)
 
 
 def pair_of(number: int, fields: Fields, row: dict[str, Any], layout: Layout) -> Pair:
@@ -46,7 +44,7 @@ def pair_of(number: int, fields: Fields, row: dict[str, Any], layout: Layout) ->
     prompt = _prompt(fields, chosen[:-1], [chosen[-1], rejected[-1]])
     _check_prompt(prompt)
     _check_responses(chosen[-1], rejected[-1])
-    answer = _gold_answer(fields)
+    answer = gold_answer(fields.get("answer"))
     return Pair(number, prompt, chosen[-1:], rejected[-1:], _tools(fields), answer, **_stored_fields(row))
 
 
@@ -57,6 +55,8 @@ def conversation_of(number: int, fields: Fields, row: dict[str, Any], layout: La
         messages = _with_system(fields, messages)
     else:
         source = next((field for field in ("response", "chosen", "answer") if field in fields), "response")
+        if isinstance(fields.get("answer"), bool):
+            fields = fields | {"answer": str(fields["answer"])}
         reply = _response(fields, source)
         messages = _prompt(fields, reply[:-1], []) + reply[-1:]
     # Nothing is learnt from turns after the last reply.
@@ -74,7 +74,23 @@ def question_of(number: int, fields: Fields, row: dict[str, Any], layout: Layout
     *prompt, reply = conversation_of(number, fields, row, layout).messages
     if not reply["content"].strip():
         raise BadRow("empty_response")
-    return Question(number, prompt, reply["content"], _gold_answer(fields) or final_answer(reply["content"]))
+    return Question(
+        number, prompt, reply["content"], gold_answer(fields.get("answer")) or final_answer(reply["content"])
+    )
+
+
+def request_of(number: int, fields: Fields, row: dict[str, Any], layout: Layout) -> tuple[int, list[Message]]:
+    """The turns before the row's last response, if it has one at all."""
+    if not fields.keys() & {"prompt", "messages"}:
+        fields = _with_plain_responses(fields, Layout("", hides_prompt=True))
+    repeated = _response(fields, "chosen")[:-1] if "chosen" in fields else []
+    turns = _conversation(fields["messages"]) if "messages" in fields else []
+    if turns and turns[-1]["role"] == "assistant":
+        prompt = _with_system(fields, turns[:-1])
+    else:
+        prompt = _prompt(fields, repeated, [])
+    _check_prompt(prompt)
+    return number, prompt
 
 
 def user_texts_of(number: int, fields: Fields, row: dict[str, Any], layout: Layout) -> tuple[int, list[str]]:
@@ -91,33 +107,6 @@ def user_texts_of(number: int, fields: Fields, row: dict[str, Any], layout: Layo
     if not texts:
         raise BadRow("missing_field", "no prompt")
     return number, texts
-
-
-def final_answer(solution: str) -> str | None:
-    """What follows a closing `####` or the last "The answer is", or else stands in the last \\boxed{}."""
-    if marks := list(FINAL_ANSWER.finditer(solution)):
-        answer = solution[marks[-1].end() :].partition("\n")[0].strip().removesuffix(".")
-        return _boxed(answer) or answer or None
-    return _boxed(solution)
-
-
-def _boxed(text: str) -> str | None:
-    _, found, rest = text.rpartition("\\boxed{")
-    depth = 1
-    for index, character in enumerate(rest if found else ""):
-        depth += (character == "{") - (character == "}")
-        if not depth:
-            return rest[:index]
-    return None
-
-
-def _gold_answer(fields: Fields) -> str | None:
-    value = fields.get("answer")
-    if not isinstance(value, str | int | float):
-        return None
-    text = text_of(str(value), "answer").strip()
-    # Several lines with no marked answer are a solution, not an answer.
-    return final_answer(text) or (text if text and "\n" not in text else None)
 
 
 def _with_plain_responses(fields: Fields, layout: Layout) -> Fields:
@@ -241,7 +230,7 @@ def _check_prompt(prompt: list[Message]) -> None:
 def _check_responses(chosen: Message, rejected: Message) -> None:
     if is_blank(chosen) or is_blank(rejected):
         raise BadRow("empty_response")
-    if chosen | {"content": chosen["content"].strip()} == rejected | {"content": rejected["content"].strip()}:
+    if chosen == rejected:
         raise BadRow("identical")
 
 

@@ -55,7 +55,8 @@ def other_splits(data: str, files: list[str]) -> list[str]:
 
 
 def _names(folder: str) -> list[str]:
-    root = storage.absolute(folder)
+    fs, path = storage.filesystem(folder)
+    root = path if storage.is_local(folder) else fs.unstrip_protocol(path)
     return [name for uri in storage.files(folder) if _is_data(name := uri.removeprefix(root).lstrip("/"))]
 
 

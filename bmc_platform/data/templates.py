@@ -10,9 +10,12 @@ from bmc_platform.errors import UserError
 INSTRUCTION = "instruction"
 
 
-def load_tokenizer(model: str, template: str | None = None) -> Any:
-    """`save_pretrained` keeps the template, so whatever loads the trained model renders as training did."""
-    source = _template_source(template) if template else None
+def load_tokenizer(model: str, template: str | None = None, *, text: str | None = None) -> Any:
+    """`save_pretrained` keeps the template, so whatever loads the trained model renders as training did.
+
+    `text` is the template itself, for a worker that cannot read the driver's file.
+    """
+    source = text or (template_source(template) if template else None)
     folder = models.fetch(model, weights=False)
 
     from transformers import AutoTokenizer
@@ -35,7 +38,7 @@ def load_tokenizer(model: str, template: str | None = None) -> Any:
     return tokenizer
 
 
-def _template_source(template: str) -> str:
+def template_source(template: str) -> str:
     if template == INSTRUCTION:
         return Path(__file__).with_name("instruction.jinja").read_text()
     try:

@@ -9,7 +9,7 @@ from tests.data.samples import assistant, user
 from tests.data.test_prepare import bridged
 from tests.support.tiny import read_jsonl, write_jsonl
 
-ROW = {"prompt": "Sum?", "chosen": "We add the answer", "rejected": "We take the answer"}
+ROW = {"prompt": "Sum?", "chosen": "We add 1 answer", "rejected": "We take 1 answer"}
 
 
 @pytest.fixture
@@ -39,7 +39,7 @@ def test_the_figures_and_the_dump_are_those_of_training(inspect, chatml, tmp_pat
     assert result["samples"][0]["parts"]["chosen"] == [
         ["trained", "We"],
         ["weighted", " add"],
-        ["trained", " the answer<|im_end|>"],
+        ["trained", " 1 answer<|im_end|>"],
     ]
 
 

@@ -127,7 +127,7 @@ def test_a_weight_out_of_range_is_not_trained_on(prepare):
 
 
 def test_mostly_overlong_pairs_stop_with_the_cure_and_leave_no_file(prepare, tmp_path):
-    with pytest.raises(UserError, match="the limit is 8.*--max-length"):
+    with pytest.raises(UserError, match=r"the limit is 8.*--max-length"):
         prepare(sample_pairs(5), {"max_length": 8})
     assert [path.name for path in tmp_path.iterdir()] == ["p.jsonl"]
 
@@ -140,6 +140,13 @@ def test_only_the_assistants_tokens_of_a_conversation_are_trained(prepare, token
     trained = [token for token, on in zip(row["input_ids"], row["trained"], strict=True) if on]
     assert tokenizer.decode(trained) == "7<|im_end|>Yes<|im_end|>"
     assert (summary["conversations"], summary["trained_tokens"]) == (1, len(trained))
+
+
+def test_a_turn_of_weight_zero_is_context_only(prepare, tokenizer_of):
+    messages = [user("Sum?"), assistant("8", weight=0), user("Sure?"), assistant("7")]
+    [row] = prepare([{"messages": messages}], stage=prepare_conversations)[0].to_pylist()
+    trained = [token for token, on in zip(row["input_ids"], row["trained"], strict=True) if on]
+    assert tokenizer_of("byte_level", "chatml").decode(trained) == "7<|im_end|>"
 
 
 def test_reading_imports_nothing_heavy():

@@ -1,4 +1,4 @@
-"""Published data sets, in their publishers' own formats. The counts are those that their sources state."""
+"""Published data sets, in their publishers' own formats."""
 
 import pytest
 
@@ -28,7 +28,7 @@ FILES = {
     ),
     "preferences/gsm8k_model_solutions.jsonl": (
         971,
-        {},
+        {"identical": 1},
         {"chosen": "ground_truth", "rejected": "6b_finetuning.solution"},
     ),
     "sft/alpaca_style.json": (849, {}, {}),

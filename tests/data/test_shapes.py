@@ -2,7 +2,13 @@ import json
 
 import pytest
 
-from bmc_platform.data.reading import read_conversations, read_pairs, read_prompts, read_questions
+from bmc_platform.data.reading import (
+    read_conversations,
+    read_pairs,
+    read_prompts,
+    read_questions,
+    read_requests,
+)
 from bmc_platform.data.records import Pair
 from bmc_platform.data.settings import SourceSettings
 from bmc_platform.errors import UserError
@@ -78,6 +84,7 @@ def test_pairs_are_recognised_with_no_mapping(rows, shape):
     assert rows([row])[0] == [Pair(1, prompt, [assistant("It is 7")], [assistant("It is 8")])]
     [(number, asked)] = rows([row], read_prompts)[0]
     assert number == 1 and prompt[-1]["content"] in asked
+    assert rows([row], read_requests)[0] == [(1, prompt)]
 
 
 SFT_SHAPES = {
@@ -108,6 +115,18 @@ def test_demonstrations_are_recognised_with_no_mapping(rows, shape):
 def test_each_spelling_of_a_tool_call_gives_the_same_one(rows, turn):
     [pair] = rows([{"prompt": "Rain?", "chosen": turn, "rejected": "No", "tools": json.dumps([SCHEMA])}])[0]
     assert (pair.chosen, pair.tools) == ([assistant("", tool_calls=[CALL])], TOOLS)
+
+
+def test_prompts_need_no_response(rows):
+    given = [{"question": "Sum?"}, {"messages": MANY}, {"messages": [*MANY, assistant("7")]}]
+    assert rows(given, read_requests)[0] == [(1, ONE), (2, MANY), (3, MANY)]
+
+
+def test_responses_labelled_as_bad_are_not_taken_for_demonstrations(rows):
+    given = [{"prompt": "Sum?", "completion": "8", "label": False}]
+    with pytest.raises(UserError, match="undesirable"):
+        rows(given, read_conversations)
+    assert rows(given, read_conversations, columns={"response": "completion"})[0]
 
 
 def test_text_that_only_resembles_a_structure_is_left_alone(rows):
@@ -161,7 +180,7 @@ def test_bad_rows_are_set_aside_by_reason_and_number(rows, tmp_path):
         ("missing_field", {"prompt": "q", "chosen": "a"}),
         ("missing_field", PLAIN),
         ("missing_field", GOOD | {"chosen": float("nan")}),
-        ("identical", GOOD | {"rejected": "It is 7\n"}),
+        ("identical", GOOD | {"rejected": "It is 7"}),
         ("empty_response", GOOD | {"chosen": " \n"}),
         ("empty_response", GOOD | {"chosen": []}),
         ("empty_prompt", GOOD | {"prompt": ""}),
@@ -200,6 +219,7 @@ def test_mostly_bad_rows_stop_the_read(rows):
         ({"problem": "Sum?", "solution": "#### Step one\nAdd.\nSo $\\boxed{7}$."}, "7"),
         ({"messages": [*ONE, assistant("Let's see.\nThe answer is 7.")]}, "7"),
         ({"question": "Sum?", "answer": 0}, "0"),
+        ({"question": "Sum?", "answer": False}, "False"),
         ({"instruction": "Sum?", "output": "No idea."}, None),
     ],
 )

@@ -65,9 +65,9 @@ def test_a_template_that_cannot_work_is_refused_by_name(base_model, template_fil
 
 
 def test_a_missing_template_offers_the_instruction_template(base_model):
-    with pytest.raises(UserError, match="no chat template.*--template instruction"):
+    with pytest.raises(UserError, match=r"no chat template.*--template instruction"):
         load_tokenizer(base_model())
-    with pytest.raises(UserError, match="Cannot read the template alpaca.*`instruction`"):
+    with pytest.raises(UserError, match=r"Cannot read the template alpaca.*`instruction`"):
         load_tokenizer(base_model(), "alpaca")
 
 

@@ -15,14 +15,16 @@ TEMPLATES = {
     # Plain-text delimiters, no system role, and turns that must alternate.
     "mistral": (
         "{{ bos_token }}{% for m in messages %}"
-        "{% if m.role != ['user', 'assistant'][loop.index0 % 2] %}{{ raise_exception('roles must alternate') }}"
+        "{% if m.role != ['user', 'assistant'][loop.index0 % 2] %}"
+        "{{ raise_exception('roles must alternate') }}"
         "{% elif m.role == 'user' %}[INST] {{ m.content }} [/INST]"
         "{% else %} {{ m.content }}{{ eos_token }}{% endif %}{% endfor %}"
     ),
     # Only the last turn keeps its reasoning.
     "reasoning": (
         "{% for m in messages %}<|im_start|>{{ m.role }}\n"
-        "{% if m.role == 'assistant' and loop.last %}<think>\n{{ m.reasoning_content }}\n</think>\n\n{% endif %}"
+        "{% if m.role == 'assistant' and loop.last %}"
+        "<think>\n{{ m.reasoning_content }}\n</think>\n\n{% endif %}"
         "{{ m.content }}<|im_end|>\n{% endfor %}"
         "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
     ),
