@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
+from bmc_platform.errors import UserError
 from bmc_platform.generation import engine_attention
 from bmc_platform.generation.engine_attention import BLOCK, SHORT, Batch, Cache, Piece
 
@@ -18,7 +19,12 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 def load(folder: Path, device: torch.device, precision: str | None) -> Any:
     fast_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     dtype = DTYPES[precision or ("bf16" if fast_bf16 else "fp32")]
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device).eval().requires_grad_(False)
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, trust_remote_code=False, output_loading_info=True
+    )
+    if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
+        raise UserError(f"The checkpoint lacks {missing[0]}, so it is not a whole language model.")
+    return model.to(device).eval().requires_grad_(False)
 
 
 def forward_together(model: Any, pieces: list[Piece], cache: Cache) -> list[Tensor]:

@@ -7,7 +7,8 @@ from typing import Any, Literal
 from bmc_platform.errors import UserError
 
 FinishReason = Literal["stop", "length", "too_long", "error"]
-UNSTATED_CONTEXT = 8192  # for a model whose configuration sets no limit
+# A longer default would make vLLM reserve room that no request needs, or fail to start for lack of it.
+DEFAULT_CONTEXT = 32_768
 
 
 @dataclass(frozen=True)
@@ -49,12 +50,12 @@ class Result:
         return len(self.token_ids)
 
 
-def context_length(config: Any, max_length: int | None) -> int:
+def context_length(config: Any, asked: int | None) -> int:
     """The most tokens of a prompt and its answer together."""
     own = getattr(config.get_text_config(), "max_position_embeddings", None)
-    if max_length and own and max_length > own:
-        raise UserError(f"max_length is {max_length}, but the model's context holds {own} tokens. Lower it.")
-    return max_length or own or UNSTATED_CONTEXT
+    if asked and own and asked > own:
+        raise UserError(f"context_length is {asked}, but the model holds {own} tokens. Lower it.")
+    return asked or min(own or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
 
 
 def refusal(request: Request, max_length: int, vocabulary_size: int) -> Result | None:

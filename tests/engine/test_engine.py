@@ -185,3 +185,10 @@ def test_diverged_weights_give_an_error_and_no_text(tiny_model, tokenizer, tmp_p
 def test_a_context_past_the_models_is_refused(tiny_model, tokenizer):
     with pytest.raises(UserError, match="4096"):
         Engine(tiny_model, tokenizer, stop_ids=(), max_length=5000)
+
+
+def test_a_checkpoint_with_missing_weights_is_refused(model, tokenizer, tmp_path):
+    kept = {name: weight for name, weight in model.state_dict().items() if "layers.1.mlp" not in name}
+    model.save_pretrained(tmp_path, state_dict=kept)
+    with pytest.raises(UserError, match=r"lacks model\.layers\.1\.mlp"):
+        Engine(tmp_path, tokenizer, stop_ids=())
