@@ -1,6 +1,8 @@
 """Switches that keep our libraries from calling out. They are read when each library is imported."""
 
 import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 QUIET = {
     "DO_NOT_TRACK": "1",
@@ -22,3 +24,17 @@ QUIET = {
 def stay_quiet() -> None:
     for name, value in QUIET.items():
         os.environ.setdefault(name, value)
+
+
+@contextmanager
+def variables_set(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

@@ -88,7 +88,8 @@ def version(uri: str) -> str:
 def children(uri: str) -> list[str]:
     """The sorted names in a folder, and none if it does not exist."""
     fs, path = filesystem(uri)
-    return sorted(name(child) for child in fs.ls(path, detail=False)) if is_folder(uri) else []
+    listed = fs.ls(path, detail=False) if is_folder(uri) else []
+    return sorted({name(child) for child in listed if child.rstrip("/") != path})  # not its own marker
 
 
 @patient
@@ -99,8 +100,9 @@ def files(uri: str) -> list[str]:
     if kind == "file":
         found = [path]
     elif kind == "directory":
-        # `find` takes a link to a file for neither file nor folder, but still lists it.
-        found = fs.find(path)
+        # `find` takes a link to a file for neither file nor folder, and may list an empty folder.
+        listed = fs.find(path, detail=True).items()
+        found = [entry for entry, details in listed if details["type"] != "directory" and entry[-1] != "/"]
     else:
         found = [match for match in fs.glob(path) if _kind(fs.unstrip_protocol(match)) == "file"]
     return sorted(match if is_local(uri) else fs.unstrip_protocol(match) for match in found)
@@ -121,7 +123,10 @@ def remove(uri: str) -> None:
             if details["type"] == "file":
                 fs.rm_file(entry)
             elif "/" in entry:
-                with suppress(OSError):  # in most stores a folder goes with its last file
+                # In most stores a folder goes with its last file. The others need one of these.
+                with suppress(OSError):
+                    fs.rm_file(f"{entry}/")
+                with suppress(OSError):
                     fs.rmdir(entry)
 
 

@@ -9,9 +9,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from bmc_platform.environment import variables_set
 from bmc_platform.errors import StageError
 from bmc_platform.pipeline import machine, worker_setup
 from bmc_platform.pipeline.local_node import KEEP_LOGS, LOOPBACK
+from bmc_platform.pipeline.stages import IMPORTING
 from bmc_platform.progress import say
 
 
@@ -22,6 +24,7 @@ def running(for_workers: dict[str, str]) -> Iterator[str]:
     folder = Path(tempfile.mkdtemp(prefix="bmc-ray-", dir=os.environ.get("RAY_TMPDIR") or "/tmp"))
     (folder / "token").write_text(secrets.token_hex(32))
     private = {
+        "BMC_EMBEDDED_RAY": "1",  # nobody else uses it, so stages need not tidy up after themselves
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN_PATH": str(folder / "token"),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # bind loopback, and do not look for a route out
@@ -71,26 +74,20 @@ def _node_process(folder: Path, private: dict[str, str]) -> "subprocess.Popen[st
 @contextmanager
 def _driver_set_to(variables: dict[str, str]) -> Iterator[None]:
     """Ray reads these once, on import, so one that is already imported is made to read them again."""
-    before = {name: os.environ.get(name) for name in variables}
-    from ray._private import ray_constants
+    with IMPORTING:
+        from ray._private import ray_constants
 
-    was_cluster = ray_constants.ENABLE_RAY_CLUSTER
-    os.environ.update(variables)
-    ray_constants.ENABLE_RAY_CLUSTER = False
-    reload_authentication()
+    was_cluster, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
     try:
-        yield
+        with variables_set(variables):
+            _reload_authentication()
+            yield
     finally:
         ray_constants.ENABLE_RAY_CLUSTER = was_cluster
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
-        reload_authentication()
+        _reload_authentication()
 
 
-def reload_authentication() -> None:
+def _reload_authentication() -> None:
     from ray._raylet import AuthenticationTokenLoader, Config
 
     Config.initialize("")

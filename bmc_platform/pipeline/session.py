@@ -16,6 +16,7 @@ from bmc_platform.errors import UserError
 from bmc_platform.pipeline import embedded, inventory, machine, placement, secrets, sharing, worker_setup
 from bmc_platform.pipeline.local_node import KEEP_LOGS
 from bmc_platform.pipeline.placement import NodeType
+from bmc_platform.pipeline.stages import IMPORTING
 from bmc_platform.progress import say
 from bmc_platform.settings import ResourceSettings
 from bmc_platform.stage import Placement
@@ -102,8 +103,9 @@ def _open(address: str | None) -> None:
 
 
 def _join(address: str, runtime_env: dict[str, Any] | None) -> None:
-    import ray
-    from ray._private import ray_constants, utils, worker
+    with IMPORTING:
+        import ray
+        from ray._private import ray_constants, utils, worker
 
     # Ray reports a lost worker on standard output, which is for results.
     worker.print_to_stdstream = lambda data, ignore_prefix: worker.print_worker_logs(
