@@ -125,9 +125,7 @@ def main() -> None:
     args = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
     name = torch.cuda.get_device_name(args.device) if args.device.type == "cuda" else "CPU"
-    print(
-        f"{name}, torch {torch.__version__}, Llama {args.shape}, {args.steps} steps of {args.batch_size} pairs"
-    )
+    print(f"{name}, torch {torch.__version__}, Llama {args.shape}, {args.steps} × {args.batch_size} pairs")
     rows = make_rows((WARM_STEPS + args.steps) * args.batch_size, args.shape)
     runs = {}
     with tempfile.TemporaryDirectory() as scratch:
@@ -137,7 +135,7 @@ def main() -> None:
             steps = runs[method] = run_ours(args, rows, Path(scratch), method)
             seconds = [step["seconds"] + step["reference_seconds"] for step in steps]
             print(
-                f"Ours, {method}: {spread([args.batch_size / s for s in seconds[WARM_STEPS:]])} pairs a second, "
+                f"Ours, {method}: {spread([args.batch_size / s for s in seconds[WARM_STEPS:]])} pairs/s, "
                 f"MFU {spread([100 * step.get('mfu', 0) for step in steps[WARM_STEPS:]])}%, "
                 f"peak {release(args.device):.1f} GiB, first loss {steps[0]['loss']:.6f}, "
                 f"warm-up {sum(seconds[:WARM_STEPS]):.1f} s"

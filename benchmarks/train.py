@@ -117,7 +117,7 @@ def ratios(runs: dict[str, list[Result]], peer: str, field: str) -> list[float]:
 
 def compare(args: argparse.Namespace, samples: dict[str, Path]) -> None:
     print(
-        "| Data | Trainer | Pairs a second | Peak GiB | Ours is faster, training | Whole command | Largest difference |"
+        "| Data | Trainer | Pairs/s | Peak GiB | Our gain in training | As a command | Largest difference |"
     )
     print("| --- " * 7 + "|")
     results = {}

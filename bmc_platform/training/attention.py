@@ -19,7 +19,7 @@ from bmc_platform.training.packing import Branch, send
 
 IMPLEMENTATION = "bmc_trees"
 # Later versions of torch want to be told that there are fewer key heads than query heads.
-_GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+_GROUPED: Any = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
 class Layout:

@@ -22,7 +22,7 @@ def use_fastest_matmul() -> bool:
     # Only AMD's processors have SSE4a.
     if not (features.get("avx512_f") and features.get("sse4a")):
         return False
-    matmul = torch.backends.mkldnn.matmul
+    matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before, matmul.fp32_precision = matmul.fp32_precision, "bf16"
     needs_every_bit = torch.full((512, 512), 1 + 2.0**-23)
     exact = torch.equal(needs_every_bit @ torch.eye(512), needs_every_bit)

@@ -16,7 +16,8 @@ from torch import Tensor
 from bmc_platform.training.examples import Example, common_start
 
 # What a rank with nothing to do runs, so that it takes part in every collective.
-FILLER = Example(*np.zeros((3, 1), dtype=np.int64), marks=np.zeros(2), reference=np.full(2, -1.0))
+_TOKEN = np.zeros(1, dtype=np.int64)
+FILLER = Example(_TOKEN, _TOKEN, _TOKEN, marks=np.zeros(2), reference=np.full(2, -1.0))
 
 
 class Branch(NamedTuple):
