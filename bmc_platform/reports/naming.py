@@ -10,10 +10,11 @@ from bmc_platform import storage
 from bmc_platform.bridging.settings import BridgeSettings
 from bmc_platform.reports.runs import SCORED, Output
 from bmc_platform.settings import Runtime
+from bmc_platform.training.settings import TrainSettings
 
 # Swept over in an evaluation, these make columns and not models.
 PROTOCOL_AXES = ("benchmark", "judge", "limit", "max_tokens", "fewshot")
-NOT_RECIPE = {"seed"}.union(*(kind.marked(Runtime) for kind in (BridgeSettings,)))
+NOT_RECIPE = {"seed"}.union(*(kind.marked(Runtime) for kind in (TrainSettings, BridgeSettings)))
 
 
 def model_axes(output: Output) -> dict[str, Any]:
@@ -103,8 +104,11 @@ def _choices(group: Sequence[Output]) -> list[str]:
 
 
 def _model_name(output: Output) -> str:
-    if not (model := output.settings.get("model")):
-        return output.stage or output.name
+    model = output.settings.get("model")
+    return short_name(model) if model else output.stage or output.name
+
+
+def short_name(model: str) -> str:
     is_path = model.startswith("/") or not storage.is_local(model)
     return storage.name(model.removesuffix("/model") if is_path else model.partition("@")[0])
 

@@ -6,6 +6,8 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from bmc_platform import storage
+from bmc_platform.bridging.statuses import MEANINGS
+from bmc_platform.data.records import REASONS
 from bmc_platform.reports import (
     charts,
     compare,
@@ -87,6 +89,11 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals |= {"tables": tables, "frame": charts}
+    environment.globals |= {
+        "tables": tables,
+        "frame": charts,
+        "short_name": naming.short_name,
+        "meanings": REASONS | MEANINGS,
+    }
     environment.filters["number"] = lambda value, style=".3g": "–" if value is None else format(value, style)
     return environment

@@ -40,8 +40,7 @@ class Output:
 
     def maker(self) -> "Output | None":
         """The run that trained the model which this one reads."""
-        source = self.needs.get("model")
-        return source.maker() or source if source and source.kind == "export" else source
+        return self.needs.get("model")
 
     def lines(self, *path: str) -> Iterator[dict[str, Any]]:
         """The records of one of its JSON lines files, and none if it has no such file."""

@@ -88,11 +88,13 @@ def _entries(output: Output) -> Iterator[tuple[Column, Entry]]:
         ]
         count = len(records) or result["n"]
         protocol = {k: v for k, v in result["protocol"].items() if not k.startswith(NOT_PROTOCOL)}
+        metric = result["metric"]
         if output.kind == "versus":
-            protocol["opponent"] = (output.settings | output.manifest.inputs)["baseline"]
+            protocol["baseline"] = (output.settings | output.manifest.inputs)["baseline"]
+            metric += f" against {naming.short_name(output.settings['baseline'])}"
         trial = Trial(seed, result["score"], result["interval"], _items(records, result["score"]))
         judge = result.get("judge")
-        yield Column(benchmark, result["metric"], judge, count, protocol), Entry(output, result, trial)
+        yield Column(benchmark, metric, judge, count, protocol), Entry(output, result, trial)
         if (controlled := result.get("length_controlled")) is not None:
             # It comes from a regression over all the items, so there is nothing to pair or resample.
             column = Column(benchmark, "length-controlled win rate", judge, count, protocol, True)

@@ -49,22 +49,23 @@ def has_seeds(table: Summary) -> bool:
 
 def legend(table: Summary) -> list[str]:
     """How to read the table, then whatever its reader should be warned of."""
-    lines = [f"Scores are in percent, with 95% intervals over items{' and seeds' * has_seeds(table)}."]
+    covered = "items and seeds" if has_seeds(table) else "items; another seed could move them further"
+    lines = [f"Scores are in percent, with 95% intervals over {covered}."]
     differences = [
         c["difference"] for row in table["rows"] for c in row["results"].values() if c["difference"]
     ]
     if differences:
         lines.append(
-            f"Differences are from {table['baseline']}, by a paired bootstrap. A star marks one that chance "
-            "explains less than one time in 20, with no correction for the number of comparisons."
+            f"Differences are from {table['baseline']}, by a paired bootstrap. A star marks one that is "
+            "significant at 5%, with no correction for the number of comparisons."
         )
     if any(difference["interval"] is None for difference in differences):
         lines.append("A score that is not a mean over items, such as a length-controlled one, is not tested.")
-    unusual = [c for c in table["columns"] if not c["metric"].endswith(("accuracy", "win rate"))]
-    lines += [
-        f"{c['name']} gives {c['metric']}, in that metric's own unit if it is not a share." for c in unusual
-    ]
-    lines += [f"{c['name']} was judged by {c['judge']}." for c in table["columns"] if c["judge"]]
+    for column in table["columns"]:
+        if column["judge"]:
+            lines.append(f"{column['name']} is the {column['metric']}, judged by {column['judge']}.")
+        elif column["metric"] != "accuracy":
+            lines.append(f"{column['name']} is {column['metric']}, in its own unit if it is not a share.")
     return lines + table["notes"]
 
 

@@ -63,7 +63,7 @@ def span_confidence(models: Models) -> list[dict[str, Any]]:
         if pairs := [pair for output in outputs for pair in output.lines("tokens.jsonl")]:
             sides = {label: _surprise([pair[side] for pair in pairs]) for side, label in SIDES.items()}
             longest = max(value or 0 for means in sides.values() for value in means.values())
-            counted = {"pairs": len(pairs), "held_out": pairs[0]["held_out"]}
+            counted = {"pairs": len(pairs) // len(outputs), "held_out": pairs[0]["held_out"]}
             rows.append({"name": name, "sides": sides, "longest": longest} | counted)
     return rows
 
