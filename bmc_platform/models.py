@@ -19,11 +19,15 @@ TEXT_FILES = (".json", ".jinja", ".txt", ".model", ".tiktoken")
 
 
 def is_hub_id(reference: str) -> bool:
-    return bool(HUB_ID.fullmatch(reference)) and not storage.exists(reference)
+    # `runs/typo` is a mistyped path if `runs` is here, and the hub need not hear of it.
+    return bool(HUB_ID.fullmatch(reference)) and not (
+        storage.exists(reference) or ("@" not in reference and storage.exists(reference.partition("/")[0]))
+    )
 
 
 def folder_uri(reference: str) -> str:
     """Where the model files of a folder or a run's output are."""
+    reference = _run_within(reference)
     for uri in (reference, storage.join(reference, "model")):
         if not any(storage.exists(storage.join(uri, name)) for name in (CONFIG, ADAPTER_CONFIG)):
             continue
@@ -37,6 +41,24 @@ def folder_uri(reference: str) -> str:
     raise UserError(f"{reference} is not a model: it has no {CONFIG} and no model/{CONFIG}.")
 
 
+def _run_within(reference: str) -> str:
+    """A job's folder stands for its final model, if it has just one."""
+    manifest = storage.read_manifest(reference)
+    if manifest is None or manifest.kind != "job":
+        return reference
+    finished = [stage for stage in manifest.summary["stages"] if stage["summary"]]
+    for kind in ("train", "sft"):
+        paths = {stage["path"]: stage["name"] for stage in finished if stage["kind"] == kind}
+        if len(paths) == 1:
+            return storage.join(reference, *paths)
+        if any(stage["kind"] == kind for stage in manifest.summary["stages"]):
+            listed = "; ".join(
+                f"{storage.join(reference, path)} is {paths[path]}" for path in list(paths)[:8]
+            )
+            raise UserError(f"The job at {reference} has {len(paths)} finished models. Name one. {listed}")
+    return reference
+
+
 def is_finished(reference: str) -> bool:
     return not storage.exists(storage.join(reference, storage.CLAIM)) or bool(
         storage.read_manifest(reference)
@@ -47,7 +69,7 @@ def pin(reference: str) -> str:
     """A reference that means the same weights on every node: an absolute URI or `org/name@commit`."""
     if not is_hub_id(reference):
         folder_uri(reference)
-        return storage.absolute(reference)
+        return storage.absolute(_run_within(reference))
     return f"{reference.partition('@')[0]}@{_hub_snapshot(reference).name}"
 
 
@@ -114,18 +136,17 @@ def _download_from_hub(reference: str, weights: bool) -> Path:
 
 
 def _download_from_store(uri: str, weights: bool) -> Path:
-    fs, path = storage.filesystem(uri)
     names = [
         name
         for name in storage.children(uri)
-        if fs.isfile(storage.join(path, name)) and (weights or name.endswith(TEXT_FILES))
+        if not storage.is_folder(storage.join(uri, name)) and (weights or name.endswith(TEXT_FILES))
     ]
 
     def download(target: Path) -> None:
         for name in names:
             storage.download(storage.join(uri, name), target / name)
 
-    return _built_once([uri, *((name, fs.ukey(storage.join(path, name))) for name in names)], download)
+    return _built_once([uri, *((name, storage.version(storage.join(uri, name))) for name in names)], download)
 
 
 def adapter_base(adapter_uri: str) -> str:

@@ -9,7 +9,7 @@ Markers inside `Annotated` tell the pipeline how to treat it:
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar, get_origin
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -79,6 +79,12 @@ class Settings(BaseModel):
     @classmethod
     def parse(cls, values: Mapping[str, Any], *, as_flags: bool = False) -> Self:
         """Validate `values`, and turn what is wrong with them into one message."""
+        lists = {name for name, field in cls.model_fields.items() if get_origin(field.annotation) is list}
+        # One value stands for a list of one.
+        values = {
+            key: [value] if key in lists and isinstance(value, str) else value
+            for key, value in values.items()
+        }
         try:
             return cls.model_validate(values)
         except ValidationError as error:
@@ -114,7 +120,7 @@ def _explain(settings: type[Settings], problem: Mapping[str, Any], as_flags: boo
     key = str(problem["loc"][0])
     name = flag(key) if as_flags else f"'{key}'"
     if problem["type"] == "extra_forbidden":
-        return f"Unknown setting {name}. {nearest(key, settings.model_fields)}"
+        return f"Unknown setting {name}. {nearest(key, (f.alias or n for n, f in settings.model_fields.items()))}"
     if problem["type"] == "missing":
         return f"{name} is required."
     return f"Bad value for {name}: {reason}."

@@ -6,7 +6,7 @@ from bmc_platform import storage
 from bmc_platform.cli.options import ClusterOptions, RunSettings, StageOptions, UiSettings
 from bmc_platform.pipeline import execution, inputs, outputs, session
 from bmc_platform.pipeline.stages import STAGES, load
-from bmc_platform.settings import Secret, Settings
+from bmc_platform.settings import Settings
 from bmc_platform.stage import Summary
 
 
@@ -18,7 +18,7 @@ def stage(name: str, settings: Settings, options: StageOptions) -> tuple[Summary
         manifest = execution.run_stage(name, settings, out, cache=options.cache, address=options.address)
         return {**manifest.summary, "out": out}, kind.describe
     for item in inputs.each_input(settings):
-        inputs.check_offline(*item)
+        inputs.check_offline(item)
     if storage.is_local(out):
         outputs.check_shape(outputs.Output(out, is_file=bool(kind.suffix)))
     if kind.estimate:
@@ -40,8 +40,8 @@ def run(settings: RunSettings) -> Summary:
 def serve(settings: Any, cluster: ClusterOptions) -> None:
     execution.prepare_process(cluster.address)
     for item in inputs.each_input(settings):
-        inputs.check_offline(*item)
-    session.carry_secrets([getattr(settings, key) for key in settings.marked(Secret)])
+        inputs.check_offline(item)
+    execution.carry_secrets(settings)
     load("serving.command:run")(settings, session.place)
 
 

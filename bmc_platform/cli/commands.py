@@ -62,6 +62,11 @@ COMMANDS: dict[str, Command | Kind] = {
     ),
     "submit": _remote("Send a job to a cluster", "SubmitSettings", "submit"),
     "status": _remote("Show how a submitted job is doing", "JobIdSettings", "status"),
-    "logs": _remote("Print a submitted job's log", "JobIdSettings", "logs"),
+    "logs": Command(
+        "Print a submitted job's log",
+        "pipeline.remote_settings:LogsSettings",
+        "pipeline.submission:logs",
+        "pipeline.remote_summary:describe_logs",
+    ),
     "stop": _remote("Stop a submitted job", "JobIdSettings", "stop"),
 }

@@ -94,12 +94,21 @@ def wind_down(around: Surroundings, running: list[Future]) -> None:
 def execute(stage: Pinned, out: str, name: str, around: Surroundings) -> tuple[Manifest, bool]:
     """The stage's manifest, and whether it was there already."""
     output = outputs.Output(out, is_file=bool(STAGES[stage.kind].suffix))
+
+    def reusable() -> Manifest | None:
+        manifest = outputs.finished(output, stage)
+        # A command asks again for rows that got no answer. In a job that would redo all that follows.
+        again = manifest and manifest.summary.get("unanswered") and around.job_run is None
+        return None if again and storage.exists(output.work_for(stage.key)) else manifest
+
     # Looked at before the lock too, which must not be put into a folder that is someone else's.
-    if manifest := outputs.finished(output, stage):
+    if manifest := reusable():
         return manifest, True
-    require_shared([stage.settings], out, around.cache)
+    if around.job_run is None:  # a job has done this for all its stages
+        require_shared([stage.settings], out, around.cache)
+        carry_secrets(stage.settings)
     with outputs.exclusively(output, around.check_stop):
-        if manifest := outputs.finished(output, stage):
+        if manifest := reusable():
             return manifest, True
         return _produce(stage, output, name, around), False
 
@@ -110,19 +119,23 @@ def require_shared(every_settings: list[Settings], out: str, cache: str) -> None
     if not uses_ray:
         return
     folders = {
-        f"model {storage.name(value)}": storage.absolute(value)
+        f"model folder {storage.name(item.value)}": storage.absolute(item.value)
         for settings in uses_ray
-        for _, kind, value in inputs.each_input(settings)
-        if kind == "model" and storage.is_local(value) and storage.exists(value)
+        for item in inputs.each_input(settings)
+        if item.kind == "model" and storage.is_local(item.value) and storage.exists(item.value)
     }
     session.require_shared({"output": out, "cache": cache, "MLflow store": tracking.store_uri(), **folders})
 
 
+def carry_secrets(*every_settings: Settings) -> None:
+    session.carry_secrets({getattr(each, key) for each in every_settings for key in each.marked(Secret)})
+
+
 def _produce(stage: Pinned, output: outputs.Output, name: str, around: Surroundings) -> Manifest:
-    recorded = stage.settings.model_dump(mode="json")
+    # The second has the defaults that depend on other settings filled in.
+    recorded = stage.settings.model_dump(mode="json") | stage.settings.result_settings()
     attempt = outputs.claim(output, stage.kind, stage.key, settings=recorded, inputs=stage.inputs)
     run = tracking.Run(name, attempt, lambda: lineage.describe(stage, output.uri), parent=around.job_run)
-    session.carry_secrets([getattr(stage.settings, key) for key in stage.settings.marked(Secret)])
 
     def place(request: ResourceSettings) -> Placement:
         run.open()  # the stage's cheap checks have passed, so there is now a run worth recording
@@ -132,7 +145,7 @@ def _produce(stage: Pinned, output: outputs.Output, name: str, around: Surroundi
         name,
         stage.key,
         output.uri,
-        output.work,
+        output.work_for(stage.key),
         around.cache,
         place,
         run.log_metrics,
@@ -154,7 +167,8 @@ def _produce(stage: Pinned, output: outputs.Output, name: str, around: Surroundi
         stage.kind, stage.key, digest, now(), recorded, stage.inputs, summary, lineage.code_version(), run.id
     )
     storage.write_manifest(output.uri, manifest)
-    storage.remove(output.work)
+    if not summary.get("unanswered"):
+        outputs.remove_work(output, stage.key)
     storage.remove(output.claim)
     return manifest
 

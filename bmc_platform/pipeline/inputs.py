@@ -10,11 +10,23 @@ from typing import Any
 from bmc_platform import models, storage
 from bmc_platform.data import sources
 from bmc_platform.errors import UserError
+from bmc_platform.outages import patiently
 from bmc_platform.pipeline.stages import STAGES
 from bmc_platform.settings import Input, Settings
 
 # Smaller files are hashed every time. A larger one is hashed again only once it has been touched.
 LARGE_FILE_BYTES = 32 * 2**20
+
+
+@dataclass(frozen=True)
+class Item:
+    """One file, data set or model that a setting names."""
+
+    setting: str
+    kind: str
+    value: str
+    split: str | None
+    revision: str | None
 
 
 @dataclass(frozen=True)
@@ -36,49 +48,54 @@ def is_file_name(value: str) -> bool:
     return "/" in value or "." in value
 
 
-def each_input(settings: Settings) -> Iterator[tuple[str, str, str]]:
-    """(setting, kind, value) for everything outside the settings that the stage reads."""
+def each_input(settings: Settings) -> Iterator[Item]:
+    """Everything outside its settings that a stage reads."""
     for name, marker in settings.marked(Input).items():
         given = getattr(settings, name)
         if given is None or (marker.unless and getattr(settings, marker.unless)):
             continue
+        prefix = name.removesuffix("data")  # `data` has `split`, and `validation_data` has `validation_split`
+        split, revision = (getattr(settings, prefix + key, None) for key in ("split", "revision"))
         for value in given if isinstance(given, list | tuple) else [given]:
             if marker.kind != "name_or_file" or is_file_name(value):
-                yield name, marker.kind, value
+                yield Item(name, marker.kind, value, split, revision)
 
 
-def check_offline(name: str, kind: str, value: str) -> None:
+def check_offline(item: Item) -> None:
     """Refuse an input that is wrong as far as this machine's disk can tell."""
-    if not storage.is_local(value) or _is_on_hub(kind, value):
+    if not storage.is_local(item.value) or _is_on_hub(item):
         return
-    if kind == "model":
-        models.folder_uri(value)
+    if item.kind == "model":
+        models.folder_uri(item.value)
     else:
-        _files(name, kind, value)
+        _files(item)
+
+
+def identify(item: Item) -> tuple[str, str]:
+    """A name for the input that means the same everywhere, and what stands for its content."""
+    if item.kind == "model":
+        pinned = models.pin(item.value)
+        return pinned, _model_identity(pinned)
+    if _is_on_hub(item):
+        return item.value, f"{item.value}@{_dataset_commit(item.value, item.revision)}"
+    uri = storage.absolute(item.value)
+    run = storage.read_manifest(uri) if item.kind == "file" and storage.is_folder(uri) else None
+    content = run.digest if run else content_digest(_files(item))
+    # A benchmark's results are filed under its file's name.
+    return uri, f"{storage.name(uri)}:{content}" if item.kind == "name_or_file" else content
 
 
 def pin(kind: str, settings: Settings) -> Pinned:
     wanted = list(each_input(settings))
     for item in wanted:
-        check_offline(*item)  # a missing file is reported before the hub is asked anything
+        check_offline(item)  # a missing file is reported before the hub is asked anything
     changes: dict[str, Any] = {}
     identities: dict[str, dict[str, str]] = {}
-    for name, input_kind, value in wanted:
-        pinned = value
-        if input_kind == "model":
-            pinned = models.pin(value)
-            identity = _model_identity(pinned)
-        elif _is_on_hub(input_kind, value):
-            has_revision = name == "data" and hasattr(settings, "revision")
-            commit = _dataset_commit(value, getattr(settings, "revision", None) if has_revision else None)
-            changes |= {"revision": commit} if has_revision else {}
-            identity = f"{value}@{commit}"
-        else:
-            pinned = storage.absolute(value)
-            identity = content_digest(_files(name, input_kind, pinned))
-            if input_kind == "name_or_file":
-                identity = f"{storage.name(pinned)}:{identity}"  # results are filed under this name
-        changes[name] = _replaced(changes.get(name, getattr(settings, name)), {value: pinned})
+    for item in wanted:
+        name, (pinned, identity) = item.setting, identify(item)
+        if name == "data" and _is_on_hub(item):
+            changes["revision"] = identity.rpartition("@")[2]
+        changes[name] = _replaced(changes.get(name, getattr(settings, name)), {item.value: pinned})
         identities.setdefault(name, {})[pinned] = identity
     settings = settings.model_copy(update=changes)
     # An input counts by its content, so moving a file reruns nothing.
@@ -101,14 +118,16 @@ def _replaced(value: Any, replacements: dict[str, str]) -> Any:
     return replacements.get(value, value)
 
 
-def _is_on_hub(kind: str, value: str) -> bool:
-    return models.is_hub_id(value) if kind == "model" else kind == "data" and sources.is_hub_dataset(value)
+def _is_on_hub(item: Item) -> bool:
+    if item.kind == "model":
+        return models.is_hub_id(item.value)
+    return item.kind == "data" and sources.is_hub_dataset(item.value)
 
 
-def _files(name: str, kind: str, uri: str) -> list[str]:
-    found = sources.data_files(uri) if kind == "data" else storage.files(uri)
+def _files(item: Item) -> list[str]:
+    found = sources.data_files(item.value, item.split) if item.kind == "data" else storage.files(item.value)
     if not found:
-        raise UserError(f"Nothing to read at {uri}, given as '{name}'. Check the path.")
+        raise UserError(f"Nothing to read at {item.value}, given as '{item.setting}'. Check the path.")
     return found
 
 
@@ -117,13 +136,13 @@ def _file_digest(uri: str) -> str:
         with storage.reader(uri) as file:
             return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
 
-    fs, path = storage.filesystem(uri)
-    if fs.size(path) < LARGE_FILE_BYTES:
-        return from_content()
     if not storage.is_local(uri):
-        return str(fs.checksum(path))
-    status = os.stat(path)
-    note = storage.home() / "digests" / digest([path, status.st_size, status.st_mtime_ns, status.st_ctime_ns])
+        fs, path = storage.filesystem(uri)
+        is_small = patiently(uri, lambda: fs.size(path)) < LARGE_FILE_BYTES
+        return from_content() if is_small else storage.version(uri)
+    if (status := os.stat(uri)).st_size < LARGE_FILE_BYTES:
+        return from_content()
+    note = storage.home() / "digests" / digest([uri, status.st_size, status.st_mtime_ns, status.st_ctime_ns])
     if not note.exists():
         storage.write_text(str(note), from_content())
     return note.read_text()

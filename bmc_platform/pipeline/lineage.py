@@ -31,7 +31,7 @@ def describe(stage: Pinned, out: str) -> tuple[Labels, Labels]:
     compare view can set scores against them.
     """
     given = stage.settings.model_dump(mode="json")
-    parameters = {name: given.get(name, value) for name, value in stage.settings.result_settings().items()}
+    parameters = stage.settings.result_settings()
     # A parameter may not change when a run resumes, and these may.
     tags = {f"bmc.runtime.{name}": value for name, value in given.items() if name not in parameters}
     tags |= {"bmc.kind": stage.kind, "bmc.key": stage.key, "bmc.out": out, "bmc.code": code_version()}

@@ -27,7 +27,10 @@ class Output:
 
     @property
     def work(self) -> str:
-        return self._own("work")
+        return f"{self.uri}.work" if self.is_file else storage.join(self.uri, ".work")
+
+    def work_for(self, key: str) -> str:
+        return storage.join(self.work, key[:12])
 
     @property
     def claim(self) -> str:
@@ -40,8 +43,9 @@ class Output:
         return storage.join(self.uri, ".lock")
 
     def holds_anything(self) -> bool:
-        found = storage.files(self.uri) + (storage.files(self.work) if self.is_file else [])
-        return any(uri not in (self.claim, self.lock) for uri in found)
+        if self.is_file or not storage.exists(self.uri):
+            return storage.exists(self.uri)
+        return any(uri not in (self.claim, self.lock) for uri in storage.files(self.uri))
 
 
 def finished(output: Output, stage: Pinned) -> Manifest | None:
@@ -51,12 +55,12 @@ def finished(output: Output, stage: Pinned) -> Manifest | None:
     claim = read_claim(output)
     if manifest := storage.read_manifest(output.uri):
         if manifest.key != stage.key:
-            raise _changed(output, stage, vars(manifest), "a finished", output.uri)
+            raise _changed(output, stage, vars(manifest), "a finished")
         return manifest
     if claim is None and output.holds_anything() and read_claim(output) is None:
         raise UserError(f"{output.uri} already holds something else. Choose another --out, or remove it.")
     if claim and claim["key"] != stage.key and output.holds_anything():
-        raise _changed(output, stage, claim, "an unfinished", output.work if output.is_file else output.uri)
+        raise _changed(output, stage, claim, "an unfinished")
     return None
 
 
@@ -82,10 +86,12 @@ def claim(output: Output, kind: str, key: str, **details: Any) -> str:
     earlier = read_claim(output)
     if earlier and earlier["key"] == key:
         return earlier["id"]
-    if output.is_file:
-        storage.remove(f"{output.uri}.{storage.MANIFEST}")  # of a file that the user has removed
+    if earlier and storage.files(output.work):
+        say(f"The settings have changed, so this starts afresh. The earlier answers stay in {output.work}.")
     record = {"format": CLAIM_FORMAT, "kind": kind, "key": key, "id": uuid.uuid4().hex, **details}
     storage.write_json(output.claim, record)
+    if output.is_file:
+        storage.remove(f"{output.uri}.{storage.MANIFEST}")  # of an earlier file of this name
     return str(record["id"])
 
 
@@ -112,12 +118,19 @@ def exclusively(output: Output, check_stop: Callable[[], None]) -> Iterator[None
 def release_if_empty(output: Output) -> None:
     """After a failure that stored nothing, leave the place free for a corrected command."""
     with suppress(OSError):
-        if not output.holds_anything():
+        if not output.holds_anything() and not storage.files(output.work):
             storage.remove(output.work)
             storage.remove(output.claim)
 
 
-def _changed(output: Output, stage: Pinned, earlier: dict[str, Any], state: str, stale: str) -> UserError:
+def remove_work(output: Output, key: str) -> None:
+    """Rows that were paid for under other settings stay, in case those settings come back."""
+    storage.remove(output.work_for(key))
+    if not storage.files(output.work):
+        storage.remove(output.work)
+
+
+def _changed(output: Output, stage: Pinned, earlier: dict[str, Any], state: str) -> UserError:
     before = earlier.get("settings", {})
     changes = [
         f"the content of {name}" if name in stage.inputs else f"{name} was {before.get(name)}, now {value}"
@@ -128,8 +141,7 @@ def _changed(output: Output, stage: Pinned, earlier: dict[str, Any], state: str,
             else value != before.get(name)
         )
     ]
-    difference = f" with other settings ({'; '.join(changes) or 'from another release'})"
-    return UserError(
-        f"{output.uri} holds {state} `{earlier['kind']}` run{difference if earlier['kind'] == stage.kind else ''}. "
-        f"Choose another --out, or remove {stale} to start again."
-    )
+    held = f"{state} `{earlier['kind']}` run"
+    if earlier["kind"] == stage.kind:
+        held += f" with other settings ({'; '.join(changes) or 'from another release'})"
+    return UserError(f"{output.uri} holds {held}. Choose another --out, or remove it to start again.")
