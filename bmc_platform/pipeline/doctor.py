@@ -57,7 +57,7 @@ def _attempt(check: Callable[[], Finding]) -> Finding:
         return check()
     except (UserError, StageError) as error:
         cause, _, cure = str(error).rpartition(". ")  # such a message ends with its cure
-        return Finding("fail", f"{cause}.", cure) if cause else Finding("fail", cure)
+        return Finding("fail", f"{cause}.", cure) if cause else Finding("fail", cure, "Correct that setting.")
     except Exception as error:
         reason = tracking.without_credentials(f"{type(error).__name__}: {error}")[:400]
         return Finding("fail", reason, "If a package is broken, install bmc-platform in a new environment.")
@@ -191,4 +191,7 @@ def check_endpoint(url: str, key_variable: str) -> Finding:
 
 
 def check_model(reference: str) -> Finding:
-    return Finding("ok", f"Found {models.pin(reference)}.")
+    try:
+        return Finding("ok", f"Found {models.pin(reference)}.")
+    except UserError as error:
+        return Finding("fail", str(error), "A model is a hub id, a model folder or a finished run's output.")

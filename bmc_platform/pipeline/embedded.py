@@ -39,7 +39,7 @@ def running(for_workers: dict[str, str]) -> Iterator[str]:
             last_lines = "\n".join((folder / "node.log").read_text().splitlines()[-8:])
             raise StageError(f"The embedded Ray did not start. Its logs are in {folder}.\n{last_lines}")
         if os.environ.get(KEEP_LOGS):
-            say(f"Ray's logs are kept in {folder}/session/logs.")
+            say(f"Ray's logs are kept in {folder}/ray/session/logs.")
         yield address
 
 

@@ -77,7 +77,7 @@ def start_ray(folder: str, cpus: int, agent_port: int) -> Any:
         node_ip_address=LOOPBACK,
         num_cpus=cpus,
         resources={"TPU": 0},  # looking for one asks a metadata server
-        temp_dir=folder,
+        temp_dir=f"{folder}/ray",  # Ray opens its folder to all users, so it gets one inside ours
         session_name="session",
         no_monitor=True,
         include_dashboard=False,

@@ -116,6 +116,7 @@ def test_kuberay_cluster_is_private_and_scales_from_zero(kind):
     assert (small.cpus, small.gpus, small.accelerator, small.most) == (14, 1, "L40S", 4)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_rayservice_names_our_application():
     from ray.serve.schema import ServeDeploySchema
 
