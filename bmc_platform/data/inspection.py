@@ -52,7 +52,7 @@ def run(settings: InspectSettings) -> dict[str, Any]:
     summary = {
         "data": settings.data,
         "files": files,
-        "files_left_out": sources.other_splits(settings.data, files),
+        "files_left_out": sources.other_splits(settings.data, settings.split),
         "kind": kind,
         **about,
         "template": settings.template or "the model's own",

@@ -46,7 +46,7 @@ def read_requests(settings: SourceSettings, tally: Tally) -> Iterator[tuple[int,
 
 def first_pair(settings: SourceSettings) -> Pair | None:
     """A quiet look at what the file holds."""
-    return next(_read(settings, Tally(), "pairs", shapes.pair_of, named=0), None)
+    return next(_read(settings, Tally(), "pairs", shapes.pair_of, quiet=True), None)
 
 
 def detect_kind(settings: SourceSettings) -> Kind:
@@ -62,9 +62,13 @@ def _read(
     tally: Tally,
     kind: Kind,
     build: Callable[[int, dict[str, Any], dict[str, Any], Layout], Record],
-    named: int = BROKEN_LINES_NAMED,
+    quiet: bool = False,
 ) -> Iterator[Record]:
     excluded = _excluded_rows(settings.exclude)
+    if not (quiet or settings.split) and (others := sources.other_splits(settings.data, None)):
+        progress.say(
+            f"Leaving out {len(others)} files of other splits in {settings.data}, such as {others[0]}."
+        )
     rows = islice(_laid_out_rows(settings, tally, kind), settings.max_rows)
     for number, (row, columns, layout) in enumerate(rows, 1):
         tally.rows = number
@@ -78,7 +82,8 @@ def _read(
             record = build(number, columns.fields(row), row, layout)
         except BadRow as bad:
             tally.set_aside(number, bad.reason, bad.detail)
-            if bad.reason == "broken_line" and len(tally.dropped_rows[bad.reason]) <= named:
+            is_early = len(tally.dropped_rows[bad.reason]) <= BROKEN_LINES_NAMED
+            if bad.reason == "broken_line" and is_early and not quiet:
                 progress.say(f"Setting row {number} aside: {bad}.")
         except UserError as error:
             raise UserError(f"Row {number} of {settings.data}: {error}") from None

@@ -46,12 +46,12 @@ def data_files(data: str, split: str | None = None) -> list[str]:
     return files
 
 
-def other_splits(data: str, files: list[str]) -> list[str]:
-    """The data files of a folder that are not among those read."""
-    if not (files and storage.is_folder(data)):
+def other_splits(data: str, split: str | None) -> list[str]:
+    """The data files of a folder that are not read."""
+    if not storage.is_folder(data):
         return []
-    read = set(files)
-    return [name for name in _names(data) if storage.join(storage.absolute(data), name) not in read]
+    names = _names(data)
+    return sorted(set(names) - set(_of_split(names, split, data)))
 
 
 def _names(folder: str) -> list[str]:

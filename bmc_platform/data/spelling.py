@@ -35,8 +35,9 @@ def spelt_out(messages: list[Message], tools: Tools, renders: frozenset[str]) ->
     if "any_call_id" not in renders:
         messages = _with_call_ids(messages)
     turns: list[Message] = []
+    as_text = "tool_results" not in renders
     for index, message in enumerate(messages):
-        if message["role"] == "tool" and "tool_results" not in renders:
+        if message["role"] == "tool" and as_text:
             result = f"<tool_response>\n{message['content']}\n</tool_response>"
             # The results of parallel calls share one turn, since many templates want roles to alternate.
             if index and messages[index - 1]["role"] == "tool":
@@ -44,6 +45,9 @@ def spelt_out(messages: list[Message], tools: Tools, renders: frozenset[str]) ->
             turns.append({"role": "user", "content": result})
         else:
             turns.append(_with_text_parts(message, renders))
+            # A template with calls of its own takes a result only after one of those.
+            if message.get("tool_calls") and {"tool_calls", "tool_results"} <= renders:
+                as_text = "tool_calls" not in turns[-1]
     if tools and "tools" not in renders:
         listing = TOOLS_PREAMBLE.format("\n".join(map(_json, tools)))
         if turns[0]["role"] == "system":

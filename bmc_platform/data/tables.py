@@ -28,7 +28,10 @@ def table_rows(
     above, delimiter, header = _find_header(top, is_column)
     if twice := [name for name in header if name and is_column(name) and header.count(name) > 1]:
         raise UserError(f"{uri} has two columns called '{twice[0]}'. Rename one.")
-    reader = csv.reader(chain(top[above + 1 :], lines), delimiter=delimiter, strict=True)
+    # Only a header written as "a, b, c" says that the space after a delimiter is no part of the text.
+    spaced = len(header) > 1 and top[above].count(f"{delimiter} ") == len(header) - 1
+    below = chain(top[above + 1 :], lines)
+    reader = csv.reader(below, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     line = above + 2
     try:
         for cells in reader:

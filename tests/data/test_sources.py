@@ -93,6 +93,16 @@ def test_any_text_survives_a_table_and_a_json_window_of_any_size(
     assert texts(read(saved(tmp_path, "a.json", json.dumps(objects, indent=1)))[0]) == rows
 
 
+def test_a_space_after_each_delimiter_is_text_unless_the_header_has_it_too(tmp_path):
+    row = 'Why?, "So, yes", No\n'
+    assert texts(read(saved(tmp_path, "t.csv", "prompt, chosen, rejected\n" + row))[0]) == [
+        ("Why?", "So, yes", "No")
+    ]
+    assert texts(read(saved(tmp_path, "t.csv", "prompt,chosen,rejected\nq, a, b\n"))[0]) == [
+        ("q", " a", " b")
+    ]
+
+
 def test_parquet_does_not_lend_one_calls_arguments_to_another(tmp_path):
     calls = [CALL, {"type": "function", "function": {"name": "clock", "arguments": {"zone": "UTC"}}}]
     rows = [
@@ -155,7 +165,7 @@ def test_a_hub_data_set_goes_through_datasets_with_its_split_and_revision(tmp_pa
     monkeypatch.setattr(datasets, "load_dataset", from_local_copy)
     assert texts(read("org/pairs", split="test", revision="v2")[0]) == EXPECTED
     assert asked == [("org/pairs", None, "v2")]
-    with pytest.raises(UserError, match="no split 'train'. Pick one of test"):
+    with pytest.raises(UserError, match=r"no split 'train'\. Pick one of test"):
         read("org/pairs")
 
 
