@@ -47,7 +47,7 @@ class Checkpoint:
             shards.read_into(storage.join(self.uri, part), self.workers, tensors, rank, readers)
         except torch.OutOfMemoryError:
             raise
-        except (FileNotFoundError, RuntimeError, KeyError) as error:
+        except (OSError, RuntimeError, KeyError) as error:
             raise _damaged(self.uri, error) from None
 
 

@@ -3,10 +3,12 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
+
+from bmc_platform.training import head
+from bmc_platform.training.forward import PackedModel
 
 GIB = 2**30
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -15,8 +17,10 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 AMPLE_TOKENS = {"cpu": 1024, "cuda": 16384}
 # Below these, matrix products run so far under their peak that recomputing is the smaller loss.
 SCANT_TOKENS = {"cpu": 256, "cuda": 2048}
-# The rest is left for the head's chunks, communication buffers and fragmentation.
+# The rest is left for communication buffers and fragmentation.
 USABLE_SHARE = 0.75
+# How many vectors of the model's width, and of its feed-forward width, a layer keeps for each token.
+KEPT_WIDTHS = {"cpu": (8, 2), "cuda": (14, 4), "compiled": (8, 3)}
 
 # The makers' dense bfloat16 figures in TFLOP/s. The first name found in the device's name counts.
 PEAK_TFLOPS = {
@@ -74,6 +78,7 @@ class Footprint:
     """What training a model takes on one worker, in bytes."""
 
     state: int  # its shard of the weights, gradients and optimiser state, and the layers gathered for use
+    logits: int
     layers: int
     layer_per_token: int  # what one layer keeps for the backward pass
     input_per_token: int  # what a recomputed layer keeps
@@ -83,7 +88,8 @@ class Footprint:
         return (self.layers - recomputed + 2) * self.layer_per_token + recomputed * self.input_per_token
 
 
-def footprint(model: Any, layers: list[torch.nn.Module], precision: str, workers: int) -> Footprint:
+def footprint(packed: PackedModel, device: torch.device, precision: str, workers: int) -> Footprint:
+    model, layers = packed.language_model, packed.layers
     size = DTYPES[precision].itemsize
     # A trained weight has a float32 value, a gradient and two moments.
     state = sum(weight.numel() * (16 if weight.requires_grad else size) for weight in model.parameters())
@@ -97,10 +103,12 @@ def footprint(model: Any, layers: list[torch.nn.Module], precision: str, workers
     inner = getattr(config, "intermediate_size", None) or 4 * hidden
     if experts := getattr(config, "num_experts_per_tok", None):
         inner = experts * getattr(config, "moe_intermediate_size", inner)
+    for_hidden, for_inner = KEPT_WIDTHS["compiled" if packed.compiled else device.type]
     return Footprint(
         state=state // workers + gathered,
+        logits=head.kept_bytes(device),
         layers=config.num_hidden_layers,
-        layer_per_token=(14 * hidden + 4 * inner) * size,
+        layer_per_token=(for_hidden * hidden + for_inner * inner) * size,
         input_per_token=hidden * size,
     )
 
@@ -112,7 +120,7 @@ def fit_activations(
 
     An example is never split, so the longest one must fit whatever the budget.
     """
-    room = (free - needs.state) * USABLE_SHARE
+    room = (free - needs.state - needs.logits) * USABLE_SHARE
     tokens = max(longest, budget or SCANT_TOKENS[device_type])
     if recompute is None:
         fitting = (count for count in range(needs.layers) if tokens * needs.per_token(count) <= room)

@@ -94,7 +94,7 @@ def _fit_in_memory(model: PackedModel, run: Run, data: Dataset, compute: Compute
     # Every worker must cut a batch in the same way, so the one with the least memory decides.
     free = min(ranks.from_all(hardware.free_memory(compute.device, compute.neighbours)))
     workers = ranks.world_size()
-    needs = hardware.footprint(model.language_model, model.layers, compute.precision, workers)
+    needs = hardware.footprint(model, compute.device, compute.precision, workers)
     if needs.state > free:
         cure = "more workers" if run.blueprint.lora_rank else "more workers, or LoRA (--lora-rank 16)"
         raise UserError(

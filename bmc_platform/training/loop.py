@@ -5,8 +5,6 @@ With several workers, each calls `train` inside the same torch process group.
 
 import gc
 import math
-import time
-from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import cache
 from itertools import chain, islice
@@ -14,17 +12,22 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor
 
 from bmc_platform import storage
 from bmc_platform.errors import StageError, UserError
-from bmc_platform.training import checkpoints, export, hardware, passes, ranks, reference, rendezvous, step
+from bmc_platform.training import (
+    checkpoints,
+    export,
+    hardware,
+    optimising,
+    passes,
+    ranks,
+    reference,
+    rendezvous,
+)
 from bmc_platform.training.config import MEMORY_CURES, Metrics, Report, Run
 from bmc_platform.training.dataset import Dataset, read_table
 from bmc_platform.training.loading import Compute, Loaded, load_frozen, load_policy
-
-SECONDS_BETWEEN_CHECKPOINTS = 600
-VALIDATIONS = 5
 
 
 def _ignore(event: str, value: Any) -> None:
@@ -67,20 +70,21 @@ def _train(
         return load_frozen(run.reference, run, data, compute, report) if run.reference else untrained()
 
     # This comes before a checkpoint is restored, so the reference is always the policy at step 0.
-    computed = (
-        reference.attach(run, data, compute, load_reference, report) if run.method.needs_reference else 0
-    )
+    computed, seconds = 0, 0.0
+    if run.method.needs_reference:
+        computed, seconds = reference.attach(run, data, compute, load_reference, report)
     if computed and run.reference:
         gc.collect()  # FSDP's modules refer to each other, and would keep the reference in memory
     policy = untrained()
-    optimizer = _optimizer(policy, run)
+    optimizer = optimising.make_optimizer(policy, run)
     history = list(resumed.history) if resumed else []
     if resumed:
         resumed.restore(policy.trained, optimizer)
         report("note", f"Resuming after step {resumed.step}.")
     report("start", list(history))
 
-    for metrics, checkpoint_due in _steps(run, data, policy, optimizer, compute, done=len(history)):
+    for metrics, checkpoint_due in optimising.take_steps(run, data, policy, optimizer, done=len(history)):
+        _require_finite(metrics, run)
         history.append(metrics)
         report("step", metrics)
         if checkpoint_due:
@@ -100,72 +104,9 @@ def _train(
         "recomputed_layers": policy.recomputed_layers,
         "shared_prefix": policy.model.shared,
         "reference_computed": computed,
+        "reference_seconds": seconds,
+        "train_seconds": seconds + sum(metrics["seconds"] for metrics in history),
     }
-
-
-def _optimizer(policy: Loaded, run: Run) -> torch.optim.Optimizer:
-    weights = policy.trained.values()
-    groups = [
-        {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": run.weight_decay},
-        {"params": [weight for weight in weights if weight.ndim <= 1], "weight_decay": 0.0},
-    ]
-    return torch.optim.AdamW(groups, lr=run.schedule.lr, fused=True)
-
-
-def _steps(
-    run: Run, data: Dataset, policy: Loaded, optimizer: torch.optim.Optimizer, compute: Compute, done: int
-) -> Iterator[tuple[Metrics, bool]]:
-    """After each step: its metrics, and whether a checkpoint is due."""
-    schedule = run.schedule
-    batches = islice(data.training_batches(schedule), done, None)
-    shares = (passes.my_share(policy, data.examples(batch)) for batch in batches)
-    validate_every = run.validate_every or math.ceil(schedule.steps / VALIDATIONS)
-    peak_flops = hardware.peak_flops(compute.device) if compute.precision == "bf16" else None
-    saved_at = started = time.monotonic()
-    upcoming = next(shares, None)
-    number = done
-    while share := upcoming:
-        number += 1
-        sums = passes.accumulate_gradients(policy, share, run)
-        norm = _update(policy, optimizer, schedule.lr_at(number), run.max_grad_norm)
-        # The workers' clocks differ, so their votes for a checkpoint travel with the metrics.
-        overdue = time.monotonic() - saved_at > SECONDS_BETWEEN_CHECKPOINTS and number < schedule.steps
-        totals = ranks.add_up(torch.cat([sums, sums.new_full([1], overdue)]))
-        # A GPU is still working through the step, so the host's own work here is free.
-        upcoming = next(shares, None)
-        tokens = sum(example.tokens for example in share.examples)
-        flops = policy.model.flops(share.examples) if peak_flops else 0
-        *values, votes, grad_norm = torch.cat([totals, norm.reshape(1)]).tolist()
-        seconds = time.monotonic() - started
-
-        metrics = {"step": number, **step.summarise(values, run.method), "grad_norm": grad_norm}
-        if not run.method.needs_reference:
-            metrics.pop("kl", None)
-        metrics |= {"lr": schedule.lr_at(number), "tokens": tokens, "seconds": seconds}
-        metrics |= {
-            "tokens_per_second": tokens / seconds,
-            "memory_gib": hardware.peak_memory_gib(policy.device),
-        }
-        if peak_flops:
-            metrics["mfu"] = flops / seconds / (peak_flops * ranks.world_size())
-        if len(data.validation) and (number % validate_every == 0 or number == schedule.steps):
-            held_out = map(data.examples, data.validation_batches(schedule.batch_size))
-            metrics |= passes.validate(policy, held_out, run)
-        _require_finite(metrics, run)
-        due = number % run.checkpoint_every == 0 if run.checkpoint_every else votes > 0
-        yield metrics, due
-        started = time.monotonic()
-        saved_at = started if due else saved_at
-
-
-def _update(policy: Loaded, optimizer: torch.optim.Optimizer, lr: float, max_norm: float) -> torch.Tensor:
-    """Gives the gradient's norm before clipping."""
-    norm = torch.nn.utils.clip_grad_norm_(policy.trained.values(), max_norm or math.inf, foreach=True)
-    for group in optimizer.param_groups:
-        group["lr"] = lr
-    optimizer.step()
-    optimizer.zero_grad()
-    return norm.full_tensor() if isinstance(norm, DTensor) else norm
 
 
 def _require_finite(metrics: Metrics, run: Run) -> None:

@@ -37,7 +37,7 @@ def open_model(reference: str) -> Any:
 
 
 def restore_constants(model: Any) -> None:
-    """Recompute in float32 the buffers that were built in the stored type, such as Gemma's embedding scale."""
+    """Recompute in float32 the buffers built in the stored type, such as Gemma's embedding scale."""
     if all(buffer.dtype not in (torch.bfloat16, torch.float16) for buffer in model.buffers()):
         return
     from accelerate import init_empty_weights

@@ -20,7 +20,7 @@ from bmc_platform.training.config import MEMORY_CURES, Report, Run
 from bmc_platform.training.cpu import ALLOCATOR_ENVIRONMENT
 
 POLL_SECONDS = 0.1
-ABORT_SECONDS = 15
+ABORT_SECONDS = 8
 # Losses in a row with no new step between them. A fault that comes back so often is no accident.
 FRUITLESS_ATTEMPTS = 4
 

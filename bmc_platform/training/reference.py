@@ -27,10 +27,12 @@ SECONDS_BETWEEN_SAVES = 120
 LogProbs = dict[int, np.ndarray]
 
 
-def attach(run: Run, data: Dataset, compute: Compute, load: Callable[[], Loaded], report: Report) -> int:
-    """Give `data` the reference's values for every pair that the run sees. Returns how many were computed.
+def attach(
+    run: Run, data: Dataset, compute: Compute, load: Callable[[], Loaded], report: Report
+) -> tuple[int, float]:
+    """Give `data` the reference's values for every pair that the run sees.
 
-    `load` is called only if some are not cached.
+    Returns how many were not cached, and the seconds that they took. `load` is called only if there are any.
     """
     identity = [run.reference_digest, compute.precision, compute.device.type, data.digest()]
     name = f"v{FORMAT}-{hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]}"
@@ -43,11 +45,14 @@ def attach(run: Run, data: Dataset, compute: Compute, load: Callable[[], Loaded]
         return list(_without(batches, data.references))
 
     if not still_missing():
-        return 0
+        return 0, 0.0
     with _lock(f"{folder}.lock", report):
-        if missing := still_missing():
-            _compute(load(), data, missing, folder, report)
-    return sum(map(len, missing))
+        if not (missing := still_missing()):
+            return 0, 0.0
+        loaded = load()
+        started = time.monotonic()
+        _compute(loaded, data, missing, folder, report)
+        return sum(map(len, missing)), time.monotonic() - started
 
 
 def _without(batches: list[list[int]], known: Iterable[int]) -> Iterator[list[int]]:

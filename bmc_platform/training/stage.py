@@ -42,8 +42,7 @@ def _run(settings: LoopSettings, context: StageContext) -> Summary:
         placement = context.place(settings)
         from bmc_platform.training import ray_train
 
-        plan.store_inputs()
-        with closing(Journal(context, plan.run.schedule.steps)) as journal:
+        with plan.stored(), closing(Journal(context, plan.run.schedule.steps)) as journal:
             result = ray_train.fit(plan.run, placement, journal.report, context.check_stop)
         return plan.finish(result) | {"seconds": round(time.monotonic() - started, 2)}
 
@@ -56,10 +55,18 @@ class Plan:
     prepared: inputs.Prepared
     tokenizer: Any
 
-    def store_inputs(self) -> None:
-        self.prepared.store(self.run.data)
-        with saving.folder(self.run.tokenizer) as folder:
-            self.tokenizer.save_pretrained(folder)
+    @contextmanager
+    def stored(self) -> Iterator[None]:
+        """Put the inputs where workers can reach them. They go again afterwards, so that a run which
+        failed before its first step leaves its folder free for a corrected command."""
+        try:
+            self.prepared.store(self.run.data)
+            with saving.folder(self.run.tokenizer) as folder:
+                self.tokenizer.save_pretrained(folder)
+            yield
+        finally:
+            storage.remove(self.run.data)
+            storage.remove(self.run.tokenizer)
 
     def finish(self, result: dict[str, Any]) -> Summary:
         """Write what reports read beside the model, and summarise what `loop.train` returned."""
