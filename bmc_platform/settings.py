@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar, get_origin
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic.fields import FieldInfo
 
 from bmc_platform.errors import UserError, nearest
 
@@ -95,6 +96,11 @@ class Settings(BaseModel):
             raise UserError(" ".join(dict.fromkeys(sentences))) from None
 
     @classmethod
+    def named_fields(cls) -> dict[str, FieldInfo]:
+        """The fields, under the names that users write."""
+        return {field.alias or name: field for name, field in cls.model_fields.items()}
+
+    @classmethod
     def marked(cls, marker: type[Marker]) -> dict[str, Marker]:
         """The fields that carry this kind of marker."""
         return {
@@ -120,7 +126,7 @@ def _explain(settings: type[Settings], problem: Mapping[str, Any], as_flags: boo
     key = str(problem["loc"][0])
     name = flag(key) if as_flags else f"'{key}'"
     if problem["type"] == "extra_forbidden":
-        return f"Unknown setting {name}. {nearest(key, (f.alias or n for n, f in settings.model_fields.items()))}"
+        return f"Unknown setting {name}. {nearest(key, settings.named_fields())}"
     if problem["type"] == "missing":
         return f"{name} is required."
     return f"Bad value for {name}: {reason}."

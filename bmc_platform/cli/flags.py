@@ -25,15 +25,12 @@ def bare_type(annotation: Any) -> Any:
     return annotation
 
 
-def named_fields(group: type[Settings]) -> dict[str, FieldInfo]:
-    return {field.alias or name: field for name, field in group.model_fields.items()}
-
-
-def choices(field: FieldInfo) -> list[str]:
+def meaning(field: FieldInfo) -> str:
     kind = bare_type(field.annotation)
     if get_origin(kind) in (list, tuple):
         kind = bare_type(get_args(kind)[0])
-    return [str(choice) for choice in get_args(kind)] if get_origin(kind) is Literal else []
+    choices = f" One of: {', '.join(map(str, get_args(kind)))}." if get_origin(kind) is Literal else ""
+    return f"{field.description}{choices}"
 
 
 def default_text(field: FieldInfo) -> str:
@@ -48,7 +45,7 @@ def default_text(field: FieldInfo) -> str:
 def parse(command: str, about: str, groups: Sequence[type[Settings]], words: Sequence[str]) -> list[Any]:
     """One settings object for each of `groups`, from the words after the command's name."""
     parser = Parser(prog=f"bmc {command}", description=f"{about}.", allow_abbrev=False)
-    fields = {name: field for group in groups for name, field in named_fields(group).items()}
+    fields = {name: field for group in groups for name, field in group.named_fields().items()}
     # Required settings lead the help.
     for name in sorted(fields, key=lambda name: not fields[name].is_required()):
         _add(parser, name, fields[name])
@@ -66,7 +63,7 @@ def parse(command: str, about: str, groups: Sequence[type[Settings]], words: Seq
     }
     return [
         group.parse(
-            {name: value for name, value in given.items() if name in named_fields(group)}, as_flags=True
+            {name: value for name, value in given.items() if name in group.named_fields()}, as_flags=True
         )
         for group in groups
     ]
@@ -81,14 +78,13 @@ def _add(parser: Parser, name: str, field: FieldInfo) -> None:
     container = get_origin(kind)
     default = default_text(field)
     note = f" ({default if field.is_required() else f'default: {default}'})" if default else ""
-    options = f" One of: {', '.join(choices(field))}." if choices(field) else ""
-    text = f"{field.description}{options}{note}".replace("%", "%%")
+    text = f"{meaning(field)}{note}".replace("%", "%%")
     if _is_positional(field):
         many = container in (list, tuple)
         count = ("+" if field.is_required() else "*") if many else None if field.is_required() else "?"
         parser.add_argument(name, nargs=count, metavar=name.upper(), help=text)  # type: ignore[arg-type]
     elif kind is bool:
-        parser.add_argument(flag(name), action=argparse.BooleanOptionalAction, help=field.description)
+        parser.add_argument(flag(name), action=argparse.BooleanOptionalAction, help=text)
     elif container is dict:
         parser.add_argument(flag(name), action="extend", nargs="+", metavar="KEY=VALUE", help=text)
     else:

@@ -22,7 +22,8 @@ def with_screens(nodes: list[Node], later: Mapping[Node, list[Node]], max_share:
             "max_share": max_share,
         }
         for theirs, ours in (("data_dir", "data_dir"), ("columns", "benchmark_columns")):
-            values |= {ours: other.values[theirs] for other in evals if other.values.get(theirs)}
+            if given := [other.values[theirs] for other in evals if other.values.get(theirs)]:
+                values[ours] = given[0]
         needs = {"exclude": node.needs["exclude"]} if "exclude" in node.needs else {}
         screen = next((other for other in screens if (other.values, other.needs) == (values, needs)), None)
         if screen is None:
