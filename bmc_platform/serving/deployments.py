@@ -55,18 +55,23 @@ def bind_model(
             "initial_replicas": max(least, initial),
             "max_replicas": placement.workers,
             "target_ongoing_requests": TARGET_PER_REPLICA,
+            "metrics_interval_s": 1,
+            "look_back_period_s": 3,
             "upscale_delay_s": 5,
             "downscale_delay_s": settings.idle_seconds,
         },
     }
+    replica: type = TransformersReplica
+    arguments: tuple = (spec, placement.cpus, "cuda" if placement.gpus else "cpu")
     if engine_for(settings, placement) == "vllm":
         from bmc_platform.serving import vllm_replica
 
-        arguments = (spec, placement, settings.vllm_options)
+        replica, arguments = vllm_replica.VllmReplica, (spec, placement, settings.vllm_options)
         options |= vllm_replica.deployment_options(*arguments)
-        return serve.deployment(vllm_replica.VllmReplica, **options).bind(*arguments)
-    deployment = serve.deployment(TransformersReplica, ray_actor_options=placement.actor_options(), **options)
-    return deployment.bind(spec, placement.cpus, "cuda" if placement.gpus else "cpu")
+    else:
+        options["ray_actor_options"] = placement.actor_options()
+    with _control:
+        return serve.deployment(replica, **options).bind(*arguments)
 
 
 @contextmanager
