@@ -75,7 +75,7 @@ def run_ours(args: argparse.Namespace, sample: Path, cache: Path, *flags: object
         command = [sys.executable, "-m", "bmc_platform", "train", "--json", "--no-shuffle", *flags]
         command += ["--data", sample / "pairs.jsonl", "--model", args.model, "--out", out, "--cache", cache]
         command += ["--batch-size", args.batch_size, "--beta", BETA, "--lr", LR, "--precision", "fp32"]
-        command += ["--schedule", "constant", "--warmup", 0, "--validation-share", 0]
+        command += ["--schedule", "constant", "--warmup", 0, "--validation-share", 0, "--token-samples", 0]
         environment = {"MLFLOW_TRACKING_URI": f"sqlite:///{sample.parent}/mlflow.db"}
         text, *usage = measure(command, Path(scratch, "log"), environment)
         steps = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]

@@ -1,7 +1,5 @@
 """Settings of a process that trains on CPUs. They change its speed and not its results."""
 
-import torch
-
 # By default glibc maps each large tensor afresh, and the kernel then zeroes it page by page.
 # It reads these when a process starts.
 ALLOCATOR_ENVIRONMENT = {
@@ -18,6 +16,8 @@ def use_fastest_matmul() -> bool:
     torch's only switch for that also lets oneDNN round the factors to bfloat16, which it does only
     with Intel's AMX. A product that such rounding would spoil confirms that it does not.
     """
+    import torch  # not at the top: the processes that only start workers have no use for it
+
     features = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
     # Only AMD's processors have SSE4a.
     if not (features.get("avx512_f") and features.get("sse4a")):
