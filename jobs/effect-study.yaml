@@ -13,9 +13,9 @@ vars:
   endpoint: http://127.0.0.1:8731/v1
   methods: [dpo, dpo-bc, dpo-mc, dpo-bmc]
   seeds: [1, 2, 3]
-  # The tuning budget: two learning rates for each method, with a seed that is not scored.
-  rates: [2.0e-5, 1.0e-4]
-  sft_rates: [2.0e-4, 1.0e-3]
+  # The tuning budget: three learning rates for each method, with a seed that is not scored.
+  rates: [1.0e-5, 3.0e-5, 1.0e-4]
+  sft_rates: [1.0e-4, 3.0e-4, 1.0e-3]
 
 stages:
   start:

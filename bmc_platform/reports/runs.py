@@ -136,10 +136,9 @@ def _job_outputs(job: str, stages: list[dict[str, Any]]) -> list[Output]:
     for stage in stages:
         if output := outputs.get(stage["name"]):
             sources = {setting: winners.get(name, name) for setting, name in stage["needs"].items()}
-            sources = {
-                setting: name for setting, name in sources.items() if setting in output.manifest.inputs
-            }
-            output.needs = {setting: outputs[name] for setting, name in sources.items() if name in outputs}
+            needs = {setting: outputs[name] for setting, name in sources.items() if name in outputs}
+            # A run that is `like` another reads the same inputs, and is not made from it.
+            output.needs = (needs.pop("like").needs if "like" in needs else {}) | needs
     final = [output for output in outputs.values() if output.kind in SCORED and output.name not in candidates]
     kept = {source for output in final for source in output.lineage()}
     for candidate in (outputs[name] for name in candidates & outputs.keys()):
