@@ -78,7 +78,8 @@ class Columns:
         }
         # A finished `prompt` often stands beside the `input` that it was built from.
         prompt, extra = values.get("prompt"), values.get("input")
-        if isinstance(prompt, str) and isinstance(extra, str) and extra in prompt and "prompt" in row:
+        are_texts = isinstance(prompt, str) and isinstance(extra, str)
+        if are_texts and str(extra) in str(prompt) and plain_name(self._found["prompt"][0]) == "prompt":
             del values["input"]
         values |= {field: look_up(row, path) for field, path in self.mapping.items() if path}
         return {field: value for field, value in values.items() if not is_missing(value)}
@@ -124,7 +125,8 @@ def paths_in(rows: list[dict[str, Any]]) -> list[str]:
 
 def mapping_error(problem: str, rows: list[dict[str, Any]], mapping: Mapping[str, str]) -> UserError:
     found = paths_in(rows)
-    listed = ", ".join(name[:60] for name in found[:60]) + (", ..." if len(found) > 60 else "")
+    names = [name[:60] if name.isprintable() else repr(name[:60]) for name in found[:60]]
+    listed = ", ".join(names) + (", ..." if len(found) > 60 else "")
     flags = " ".join(f"--columns {shlex.quote(f'{field}={path}')}" for field, path in mapping.items())
     return UserError(f"{problem} The columns found are: {listed}. Say which is which: {flags}")
 

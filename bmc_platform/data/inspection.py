@@ -1,11 +1,11 @@
 """`bmc inspect`: exactly what training would see, from the tokenizer alone."""
 
 import json
-from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from bmc_platform import progress, storage
 from bmc_platform.data import prepare, sources
@@ -37,7 +37,7 @@ def run(settings: InspectSettings) -> dict[str, Any]:
         measures, about, columns = SequenceMeasures(), {}, prepare.SEQUENCE_COLUMNS
     samples: list[dict[str, Any]] = []
     with (
-        storage.writer(settings.dump) if settings.dump else nullcontext() as dump,
+        _output(settings.dump) as dump,
         progress.bar("inspect", None, unit="row") as advance,
     ):
         for example in examples:
@@ -62,9 +62,21 @@ def run(settings: InspectSettings) -> dict[str, Any]:
         "distributions": measures.distributions(),
         "samples": samples,
     }
-    if settings.html:
-        storage.write_text(settings.html, _page(summary))
+    with _output(settings.html) as page:
+        if page:
+            page.write(_page(summary).encode())
     return summary
+
+
+@contextmanager
+def _output(uri: str | None) -> Iterator[IO[bytes] | None]:
+    try:
+        with storage.writer(uri) if uri else nullcontext() as file:
+            yield file
+    except OSError as error:
+        if not uri:
+            raise
+        raise UserError(f"Cannot write {uri}: {error.strerror or error}. Choose another place.") from None
 
 
 def _check_outputs(settings: InspectSettings, files: list[str]) -> None:

@@ -57,7 +57,9 @@ def find_layout(rows: Rows, columns: Columns, kind: Kind, uri: str) -> Layout:
         columns.mapping.setdefault("messages", transcripts)
     sources = columns.sources(_keys(rows))
     samples = _fields(rows, columns)
-    layout = _pair_layout(rows, samples, columns, uri) if kind == "pairs" else Layout("")
+    only_pairs = sources.keys() & {"chosen", "rejected", "response", "messages"} == {"chosen", "rejected"}
+    reads_pairs = kind == "pairs" or (kind == "conversations" and only_pairs)
+    layout = _pair_layout(rows, samples, columns, uri) if reads_pairs else Layout("")
     if kind != "pairs":
         has_response = kind == "prompts" or sources.keys() & {"response", "answer"}
         if not (sources.keys() & {"messages", "chosen"} or ("prompt" in sources and has_response)):

@@ -81,7 +81,11 @@ def _message(given: Any, name: str) -> Message:
     given = {str(key).lower(): value for key, value in given.items() if value is not None}
     speaker = str(given.get("role", given.get("from", ""))).strip().lower()
     if speaker not in ROLES:
-        found = f"the unknown role '{speaker[:40]}'" if speaker else f"no role, only {', '.join(given)[:200]}"
+        found = (
+            f"the unknown role {speaker[:40]!r}"
+            if speaker
+            else f"no role, only {str(list(given))[1:-1][:200]}"
+        )
         raise BadRow("malformed", f"the {name} has {found}")
     content = next((given[key] for key in ("content", "value", "text") if key in given), None)
     reasoning = next(
@@ -132,7 +136,7 @@ def _parts(parts: list[Any], name: str) -> tuple[str, str, list[Any]]:
         elif kind in ("tool_call", "tool_use"):
             calls.append(part if value is None else value)
         else:
-            raise BadRow("not_text", f"the {name} has a part of type '{kind[:40]}'")
+            raise BadRow("not_text", f"the {name} has a part of type {kind[:40]!r}")
     return text, reasoning, calls
 
 
@@ -140,7 +144,9 @@ def _tool_call(given: Any) -> dict[str, Any]:
     function = given.get("function") or given if isinstance(given, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadRow("malformed", "a tool call has no name")
-    arguments = next((function[key] for key in ("arguments", "parameters", "input") if function.get(key)), {})
+    arguments: Any = next(
+        (function[key] for key in ("arguments", "parameters", "input") if function.get(key)), {}
+    )
     # Templates expect an object here, and would quote JSON text a second time.
     body = {"name": function["name"], "arguments": decoded(arguments, "tool call's arguments")}
     identity = {"id": given["id"]} if given.get("id") else {}

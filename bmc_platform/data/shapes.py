@@ -57,6 +57,7 @@ def conversation_of(number: int, fields: Fields, row: dict[str, Any], layout: La
         source = next((field for field in ("response", "chosen", "answer") if field in fields), "response")
         if isinstance(fields.get("answer"), bool):
             fields = fields | {"answer": str(fields["answer"])}
+        fields = _with_plain_responses(fields, layout)
         reply = _response(fields, source)
         messages = _prompt(fields, reply[:-1], []) + reply[-1:]
     # Nothing is learnt from turns after the last reply.
@@ -134,7 +135,7 @@ def _response(fields: Fields, side: str) -> list[Message]:
     """A response, after the turns before it if the row repeats those."""
     value, prompt = fields.get(side), fields.get("prompt")
     if is_transcript(value) and _is_whole_dialogue(value, fields):
-        return transcript_messages(value)
+        return transcript_messages(str(value))
     if isinstance(value, str) and _is_open_transcript(prompt):
         value = value.removeprefix(" ")  # the space after "Assistant:"
     messages = messages_of(value, "assistant", side)

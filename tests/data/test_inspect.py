@@ -82,6 +82,12 @@ def test_a_mistake_exits_with_2_and_keeps_an_earlier_dump(inspect, tmp_path, row
     assert message in outcome.err
 
 
+@pytest.mark.parametrize("flag", ["--dump", "--html"])
+def test_a_place_that_cannot_be_written_is_a_mistake(inspect, tmp_path, flag):
+    outcome = inspect([ROW], flag, tmp_path / "rows.jsonl" / "below-a-file")
+    assert outcome.status == 2 and "Cannot write" in outcome.err
+
+
 def test_the_data_is_never_overwritten(inspect, tmp_path):
     (tmp_path / "link").symlink_to(tmp_path)
     assert inspect([ROW], "--dump", tmp_path / "link" / "rows.jsonl").status == 2

@@ -84,6 +84,8 @@ def test_pairs_are_recognised_with_no_mapping(rows, shape):
     assert rows([row])[0] == [Pair(1, prompt, [assistant("It is 7")], [assistant("It is 8")])]
     [(number, asked)] = rows([row], read_prompts)[0]
     assert number == 1 and prompt[-1]["content"] in asked
+    if "output" not in row:
+        assert rows([row], read_conversations)[0][0].messages == [*prompt, assistant("It is 7")]
     assert rows([row], read_requests)[0] == [(1, prompt)]
 
 
@@ -162,7 +164,7 @@ def test_a_mapping_reaches_nested_values_and_joins_columns(rows):
         ({"q": "Sum?", **PLAIN}, {}, "no column for the prompt"),
         ({"question": "Sum?", "query": "Other?", **PLAIN}, {}, "could be 'question' or 'query'"),
         (GOOD, {"chosen": "chosn"}, "no column 'chosn'. Did you mean 'chosen'"),
-        (GOOD | {"chosen": {"solution": "a"}}, {}, "no role, only solution.*--columns"),
+        (GOOD | {"chosen": {"solution": "a"}}, {}, "no role, only 'solution'.*--columns"),
     ],
 )
 def test_an_unknown_or_ambiguous_shape_lists_the_columns_and_the_mapping(rows, row, columns, message):
