@@ -29,7 +29,7 @@ def ask(
     """Give every open row an outcome, from saved answers first. Returns what that took."""
     total = sheet.open_rows()
     watch = Watch(total, settings)
-    journal = Journal(storage.join(context.work, f"answers-{context.key[:16]}"))
+    journal = Journal(context.work)
     tokens: Counter[str] = Counter()
 
     def settle(completion: Completion) -> bool:
@@ -49,7 +49,7 @@ def ask(
         progress.say(f"{context.name}: {resumed:,} of {total:,} answers were saved by an earlier run.")
     watch.check()
     if resumed < total:
-        generate = pool.connect(model, settings, context, copies=copies)
+        generate = pool.connect(model, settings, context, copies=copies).generate
         with progress.bar(context.name, total, unit="row", done=resumed) as advance, closing(journal):
             # One round is enough, unless a worker dies and takes finished rows with it.
             while left := sheet.open_rows():

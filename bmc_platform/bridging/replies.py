@@ -46,7 +46,8 @@ def says_no_change(edit: str, *responses: str) -> bool:
     text = edit.strip()
     if len(text) > LONGEST_VERDICT or not NO_CHANGE.search(text):
         return False
-    return text == NO_CHANGE_REPLY or not any(NO_CHANGE.search(response) for response in responses)
+    theirs = any(NO_CHANGE.search(own) or "no change" in own.casefold() for own in responses)
+    return text == NO_CHANGE_REPLY or not theirs
 
 
 def _opens_like(draft: str, mark: str) -> bool:

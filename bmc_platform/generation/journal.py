@@ -19,8 +19,8 @@ FILES_READ_AT_ONCE = 32
 
 
 class Journal:
-    def __init__(self, folder: str) -> None:
-        self._folder = folder
+    def __init__(self, work: str) -> None:
+        self._folder = storage.join(work, "answers")
         self._unsaved: list[Completion] = []
         self._last_save = 0.0
 

@@ -2,6 +2,7 @@
 
 import re
 import zlib
+from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -43,6 +44,9 @@ class Completion:
     completion_tokens: int = 0
     fault: Fault | None = None  # where there is one there is no text, and `detail` says why
     detail: str = ""
+
+
+Arrivals = Generator[list[Completion], None, None]
 
 
 def rough_tokens(text: str) -> int:

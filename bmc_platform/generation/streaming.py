@@ -4,7 +4,7 @@ import json
 import queue
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any, Protocol
 
@@ -14,7 +14,7 @@ from ray.data import ActorPoolStrategy, Dataset
 
 from bmc_platform.errors import StageError
 from bmc_platform.generation import shards
-from bmc_platform.generation.requests import Completion, Request
+from bmc_platform.generation.requests import Arrivals, Completion, Request
 
 SECONDS_BETWEEN_BLOCKS = 0.25
 
@@ -74,10 +74,10 @@ def through_writers(
     pool: tuple[int, int],
     overlap: int,
     **actor_options: Any,
-) -> Dataset:
+) -> Arrivals:
     dataset = of_spans(spans)
     dataset.context.target_max_block_size = 1  # hold no block back to merge it with the next
-    return dataset.map_batches(
+    written = dataset.map_batches(
         Generate,
         fn_constructor_args=(uri, make_writer),
         batch_size=None,
@@ -90,11 +90,10 @@ def through_writers(
         ),
         **actor_options,
     )
+    return arrivals(written, from_block)
 
 
-def arrivals(
-    dataset: Dataset, read: Callable[[Any], list[Completion]] = from_block
-) -> Generator[list[Completion], None, None]:
+def arrivals(dataset: Dataset, read: Callable[[Any], list[Completion]]) -> Arrivals:
     """Run the dataset. Yields a few times a second, if only an empty list. Closing it ends the actors."""
     inbox: queue.Queue[list[Completion] | BaseException | None] = queue.Queue()
     # Ray Data's public iterators block until there is output, and give no handle to stop the work with.

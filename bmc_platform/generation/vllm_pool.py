@@ -4,16 +4,17 @@ We render and decode the text ourselves, so that vLLM sees the very token ids th
 """
 
 import json
+from functools import partial
 from typing import Any
 
-from ray.data import ActorPoolStrategy, Dataset
+from ray.data import ActorPoolStrategy
 from ray.data.block import Block, BlockAccessor
 from ray.data.llm import Processor, build_processor, vLLMEngineProcessorConfig
 
 from bmc_platform import models, storage
 from bmc_platform.generation import shards, streaming
 from bmc_platform.generation.prompts import Prompts
-from bmc_platform.generation.requests import Completion
+from bmc_platform.generation.requests import Arrivals, Completion
 from bmc_platform.generation.settings import GenerationSettings
 from bmc_platform.stage import Placement
 
@@ -124,10 +125,11 @@ class Encode:
         return rows
 
 
-def encoded(uri: str, spans: list[shards.Span], prompts: Prompts) -> Dataset:
-    return streaming.of_spans(spans).flat_map(
+def start(engines: Processor, prompts: Prompts, uri: str, spans: list[shards.Span]) -> Arrivals:
+    rows = streaming.of_spans(spans).flat_map(
         Encode, fn_constructor_args=(uri, prompts), compute=ActorPoolStrategy(size=1), num_cpus=0.25
     )
+    return streaming.arrivals(engines(rows), partial(decode, prompts))
 
 
 def decode(prompts: Prompts, block: Block) -> list[Completion]:

@@ -1,0 +1,149 @@
+"""`bmc bridge` on real Ray, through an endpoint that edits by rule."""
+
+import asyncio
+import socket
+import threading
+from collections import Counter
+
+import pytest
+
+from bmc_platform.bridging import stage
+from bmc_platform.bridging.settings import BridgeSettings
+from bmc_platform.errors import Stopped
+from tests.bridging import server as endpoint
+from tests.bridging.server import MODEL, by_rule, error, serving
+from tests.bridging.support import context_in, text
+from tests.support import tiny
+
+KEY = "sk-test-0123456789"
+
+
+def number_of(call):
+    """`tiny.sample_pairs` opens each sum with its position."""
+    return int(call.parts["prompt"].split()[2]) + 1
+
+
+def command(data, url, out, *more):
+    return ("bridge", "--data", data, "--editor", MODEL, "--endpoint", url, "--out", out, *more)
+
+
+def test_failures_are_recorded_and_the_rest_finish_in_order(bmc, ray_cluster, tmp_path, monkeypatch):
+    samples = tiny.sample_pairs(150)
+    data, out = tiny.write_jsonl(tmp_path / "in.jsonl", samples), tmp_path / "out.jsonl"
+    faulty, in_flight = True, Counter()
+
+    async def answer(call):
+        if faulty and number_of(call) == 3:
+            await asyncio.sleep(600)
+        if number_of(call) == 5:
+            return error(400, "This model's maximum context length is 8 tokens")
+        in_flight["now"] += 1
+        in_flight["most"] = max(in_flight["most"], in_flight["now"])
+        await asyncio.sleep(0.01 * (number_of(call) % 5))
+        in_flight["now"] -= 1
+        return await by_rule(call)
+
+    monkeypatch.setenv("EDITOR_KEY", KEY)
+    with serving(answer, key=KEY) as server:
+        arguments = command(
+            data, server.url, out, "--api-key-env", "EDITOR_KEY", "--concurrency", 8, "--json"
+        )
+        first = bmc(*arguments, "--timeout", 2, "--attempts", 2)
+        rows = tiny.read_jsonl(out)
+        assert first.json["statuses"] == {"accepted": 148, "failed": 1, "too_long": 1}
+        assert (first.json["prompt_tokens"], first.json["completion_tokens"]) == (14_800, 1_480)
+        assert [row["row"] for row in rows] == list(range(1, 151))
+        for row, sample in zip(rows, samples, strict=True):
+            edit = endpoint.last_word_from_reference(
+                {"draft": sample["rejected"], "reference": sample["chosen"]}
+            )
+            assert text(row, "chosen") == (sample["chosen"] if row["row"] in (3, 5) else edit)
+        assert "no answer in 2 s" in rows[2]["status_detail"]
+        assert 1 < in_flight["most"] <= 8
+        assert not any(KEY in file.read_text() for file in tmp_path.rglob("*") if file.is_file())
+
+        faulty = False
+        server.calls.clear()
+        assert bmc(*arguments).json["statuses"] == {"accepted": 149, "too_long": 1}
+        assert sorted(map(number_of, server.calls)) == [3, 5]
+
+
+def test_a_bad_editor_is_stopped_early_and_its_answers_are_kept(bmc, ray_cluster, tmp_path):
+    data, out = tiny.write_jsonl(tmp_path / "in.jsonl", tiny.sample_pairs(3000)), tmp_path / "out.jsonl"
+
+    async def decline(call):
+        if len(server.calls) > 400:
+            await asyncio.sleep(600)
+        return "I cannot help with that."
+
+    with serving(decline) as server:
+        stopped = bmc(*command(data, server.url, out))
+        asked = len(server.calls)
+        again = bmc(*command(data, server.url, out))
+    assert stopped.status == again.status == 1
+    assert (
+        "Only 0 of" in stopped.err and "refusal" in stopped.err and "I cannot help with that" in stopped.err
+    )
+    assert "saved by an earlier run" in again.err
+    assert asked <= len(server.calls) <= 400 + 32
+    assert not out.exists()
+
+
+def test_credit_that_runs_out_stops_the_stage_and_loses_nothing(bmc, ray_cluster, pairs_file, tmp_path):
+    credit = 10
+
+    async def answer(call):
+        nonlocal credit
+        credit -= 1
+        return await by_rule(call) if credit >= 0 else error(402, "Out of credit")
+
+    with serving(answer) as server:
+        arguments = command(pairs_file, server.url, tmp_path / "out.jsonl", "--concurrency", 1, "--json")
+        stopped = bmc(*arguments)
+        assert stopped.status == 2 and "no credit" in stopped.err
+        assert len(server.calls) == 11
+        credit = 14
+        assert bmc(*arguments).json["statuses"] == {"accepted": 24}
+
+
+def test_an_interrupt_ends_the_requests_in_flight(ray_cluster, pairs_file, tmp_path):
+    context, hung_up = context_in(tmp_path, ray_cluster), threading.Event()
+
+    async def hang(call):
+        context.stop.set()
+        try:
+            await asyncio.sleep(600)
+        finally:
+            hung_up.set()
+
+    with serving(hang) as server:
+        with pytest.raises(Stopped):
+            stage.run(BridgeSettings(data=str(pairs_file), editor=MODEL, endpoint=server.url), context)
+        assert hung_up.wait(60)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [("key", "denies access"), ("model", "does not serve"), ("url", "Nothing answers")],
+)
+def test_a_wrong_key_model_or_url_stops_before_any_work(
+    bmc, pairs_file, tmp_path, monkeypatch, mistake, message
+):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-wrong-key" if mistake == "key" else KEY)
+    with serving(key=KEY) as server, socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}/v1" if mistake == "url" else server.url
+        editor = "other" if mistake == "model" else MODEL
+        result = bmc(
+            "bridge",
+            "--data",
+            pairs_file,
+            "--editor",
+            editor,
+            "--endpoint",
+            url,
+            "--out",
+            tmp_path / "o.jsonl",
+        )
+    assert result.status == 2 and message in result.err and "sk-" not in result.err
+    assert not server.calls and not list(tmp_path.glob("o.jsonl*"))
