@@ -19,7 +19,7 @@ from typing import Any
 
 from evals.asking import Asker, Entry, Job, Model
 from evals.client import Client, Reply
-from evals.errors import EndpointError, EvalError, RequestFailed
+from evals.errors import EndpointError, EvalError, RequestFailed, RequestRefused
 from evals.items import Benchmark, Message
 from evals.journal import digest
 from evals.results import Row, outcome, unscored_row
@@ -146,6 +146,6 @@ async def _ask(messages: list[Message], ours_first: bool, client: Client) -> Ent
                 "shown_as": "m" if ours_first else "M",
                 "retried": attempt > 0,
             }
-    raise RequestFailed(
+    raise RequestRefused(
         f"Neither m nor M was among the judge's likeliest tokens: {list(reply.top_logprobs)}."
     )

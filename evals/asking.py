@@ -3,11 +3,11 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from evals.client import Client, Endpoint
-from evals.errors import NoScore, RequestFailed
+from evals.errors import NoScore, RequestFailed, RequestRefused
 from evals.journal import Journal, digest
 
 Result = TypeVar("Result")
@@ -29,6 +29,10 @@ class Model:
         self._start = start
         self._stack = ExitStack()
         self._endpoint: Endpoint | None = None
+
+    @property
+    def is_started(self) -> bool:
+        return self._endpoint is not None
 
     def endpoint(self) -> Endpoint:
         if self._endpoint is None:
@@ -57,14 +61,17 @@ class Asker:
     progress: Callable[[str, int, int], AbstractContextManager[Advance]] = _no_progress
     say: Callable[[str], None] = lambda message: None
     check_stop: Callable[[], None] = lambda: None  # raises to end the evaluation
+    unanswered: set[str] = field(default_factory=set)  # the failed requests that may succeed another time
 
     def once(self, model: Model, use: Callable[[Client], Awaitable[Result]]) -> Result:
         """Run `use` with a client of the model."""
+        is_new = not model.is_started
         endpoint = model.endpoint()
 
         async def reach_and_use() -> Result:
             async with Client(endpoint) as client:
-                await client.models()
+                if is_new:
+                    await client.models()  # a wrong URL is found in seconds, not after every retry
                 return await use(client)
 
         async def until_stopped() -> Result:
@@ -101,6 +108,8 @@ class Asker:
                 except RequestFailed as error:
                     entries[key] = {"error": str(error)}
                     failed += 1
+                    if not isinstance(error, RequestRefused):
+                        self.unanswered.add(key)
                     check_failures(title, failed, total, str(error), most_failed)
                 else:
                     # Shielded, so that an answer which has arrived is stored even when we are stopping.

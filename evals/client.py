@@ -37,6 +37,7 @@ class Endpoint:
     timeout: float = 600.0  # seconds for one attempt, from sending to the last byte
     attempts: int = 7
     backoff: float = 0.5  # seconds before the second attempt; it doubles from there
+    context: int | None = None  # the model's context in tokens, where it is known; only recorded
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ class RequestFailed(EvalError):
 
 
 class RequestRefused(RequestFailed):
-    """The server rejects this very request, so it is not tried again."""
+    """The server rejects this very request, or the model cannot do it, so it is not tried again."""
 
 
 class PromptTooLong(RequestRefused):

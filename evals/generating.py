@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from evals.asking import Asker, Entry, Job, Model, check_failures
+from evals.asking import MOST_FAILED, Asker, Entry, Job, Model
 from evals.client import Client
 from evals.errors import InputError, RequestRefused
 from evals.items import Benchmark, Item
@@ -18,7 +18,7 @@ OPENING_REQUEST = '\n\n{opening}End with "The answer is", then the option.'
 
 
 def generate(asker: Asker, model: Model, benchmark: Benchmark, seed: int) -> list[Entry]:
-    """For each item {response, cut_off, tokens, opening}, or {error}."""
+    """For each item {response, cut_off, tokens, opening, context}, or {error}."""
     decoding: dict[str, Any] = {"max_tokens": benchmark.max_tokens, "temperature": benchmark.temperature}
     if benchmark.stop:
         decoding["stop"] = list(benchmark.stop)
@@ -47,6 +47,7 @@ def generate(asker: Asker, model: Model, benchmark: Benchmark, seed: int) -> lis
             "cut_off": reply.cut_off,
             "tokens": reply.completion_tokens,
             "opening": opening,
+            "context": client.endpoint.context,
         }
 
     jobs = [
@@ -87,7 +88,8 @@ def saved(
     if not items:
         raise InputError(f"{file} has no response to any item{' within the limit' if limit else ''}.")
     entries = [found[item.index] for item in items]
-    check_failures(file, sum("error" in entry for entry in entries), len(entries), "They are null.")
+    if (nulls := sum("error" in entry for entry in entries)) > MOST_FAILED * len(entries):
+        raise InputError(f"{nulls} of the {len(entries)} responses in {file} are null. Generate them first.")
     return replace(benchmark, items=items), entries
 
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from fsspec.core import url_to_fs
+from fsspec.implementations.local import LocalFileSystem
 
 FORMAT = 1
 
@@ -20,20 +21,19 @@ class Journal:
     def __init__(self, uri: str) -> None:
         self._fs, folder = url_to_fs(uri, use_listings_cache=False)
         self._folder = f"{folder}/journal-{FORMAT}"
-        self._made = False
 
     def recall(self, keys: list[str]) -> dict[str, Any]:
         stored = {path.rpartition("/")[2]: path for path in self._fs.find(self._folder)}
-        paths = {key: stored[key] for key in keys if key in stored}
-        contents = self._fs.cat(list(paths.values())) if paths else {}
+        found = [key for key in keys if key in stored]
+        # Unlike `cat`, this takes no brackets in a path for a pattern.
+        contents = self._fs.cat_ranges([stored[key] for key in found], None, None, on_error="raise")
         entries = {}
-        for key, path in paths.items():
+        for key, content in zip(found, contents, strict=True):
             with suppress(ValueError):  # a file that a crash left half written is asked for again
-                entries[key] = json.loads(contents[path])
+                entries[key] = json.loads(content)
         return entries
 
     def record(self, key: str, entry: Any) -> None:
-        if not self._made:
+        if isinstance(self._fs, LocalFileSystem):
             self._fs.makedirs(self._folder, exist_ok=True)
-            self._made = True
         self._fs.pipe_file(f"{self._folder}/{key}", json.dumps(entry).encode())

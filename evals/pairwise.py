@@ -10,7 +10,7 @@ import yaml
 
 from evals.asking import Asker, Entry, Job, Model
 from evals.client import Client
-from evals.errors import EndpointError, InputError, RequestFailed
+from evals.errors import EndpointError, InputError, RequestFailed, RequestRefused
 from evals.items import Benchmark, Item, Message
 from evals.journal import digest
 from evals.results import Row, outcome, unscored_row
@@ -161,7 +161,7 @@ class PairwiseJudging:
         reply = await client.chat(messages, temperature=0.7, seed=0, max_tokens=self.max_tokens)
         if verdict := parse_verdict(reply.text):
             return {"judgment": reply.text, "verdict": verdict, "retried": True}
-        raise RequestFailed(f"The judge gave no verdict in three tries. It ended with {reply.text[-80:]!r}.")
+        raise RequestRefused(f"The judge gave no verdict in three tries. It ended with {reply.text[-80:]!r}.")
 
 
 def _conversation(item: Item) -> str:

@@ -29,7 +29,7 @@ def unscored_row(item: Item, answer: Entry) -> Row:
         "index": item.index,
         "prompt": item.prompt,
         "response": None,
-        **{key: value for key, value in answer.items() if key != "opening"},
+        **{key: value for key, value in answer.items() if key not in ("opening", "context")},
         "extracted": None,
         "verdict": "failed",
         "score": None,
@@ -101,6 +101,7 @@ def summarise(
             protocol |= {"opening": benchmark.opening, "opening_by": " and ".join(ways)}
     return figures(rows, in_tokens=benchmark.scorer == "arenahard") | {
         "metric": "accuracy" if benchmark.scorer in CHECKERS else "win rate",
+        "context": next((answer["context"] for answer in answers if "context" in answer), None),
         "total": benchmark.total,
         "limit": len(rows) if len(rows) < benchmark.total else None,
         "judge": None,

@@ -7,15 +7,18 @@ from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 
 from bmc_platform import models, progress, storage
+from bmc_platform.data.templates import INSTRUCTION, template_source
 from bmc_platform.errors import StageError, UserError
 from bmc_platform.scoring.settings import AskingSettings
 from bmc_platform.stage import StageContext, Summary
 from evals.asking import Asker, Model
 from evals.client import Endpoint
 from evals.errors import EvalError, InputError
-from evals.results import Result
+from evals.results import Result, Row
 
 ITEMS_FORMAT = 1
+# JSON may hold these as they are, but many readers would end the line there.
+OTHER_LINE_ENDS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 IN_FLIGHT, IN_FLIGHT_FOR_A_GPU = 64, 256
 # A server of ours queues what it cannot batch, and on a CPU the queue can be long.
 HOSTED_SECONDS, SERVED_SECONDS = 600, 3600
@@ -66,7 +69,6 @@ def model_for(
 def _served(
     settings: AskingSettings, context: StageContext, name: str, template: str | None
 ) -> Iterator[Endpoint]:
-    models.fetch(name, weights=False)  # a wrong name is found before Ray starts
     placement = context.place(settings)
 
     from bmc_platform.serving.app import served
@@ -80,6 +82,25 @@ def _served(
             concurrency=settings.concurrency or in_flight,
             timeout=settings.timeout or SERVED_SECONDS,
             attempts=10,  # about two minutes, in which a lost replica is replaced
+            context=server.max_lengths["model"],
+        )
+
+
+def require_template(name: str, url: str | None, template: str | None = None) -> None:
+    """Refuse a model that we could not chat with. Loading its tokenizer here would take seconds."""
+    if url:
+        return
+    if template:
+        template_source(template)
+        return
+    folder = models.fetch(name, weights=False)
+    config = folder / "tokenizer_config.json"
+    if not (
+        any(folder.glob("chat_template.*")) or (config.exists() and b'"chat_template"' in config.read_bytes())
+    ):
+        raise UserError(
+            f"{name} has no chat template, as is usual for a base model. Pass --template {INSTRUCTION} or a "
+            "Jinja file. A judge must have its own."
         )
 
 
@@ -89,7 +110,12 @@ def template_of(settings: AskingSettings) -> str:
 
 def store(result: Result, context: StageContext) -> Summary:
     """Write the result's items, and give its summary."""
-    with storage.writer(storage.join(context.out, result.name, "items.jsonl")) as file:
-        for row in result.rows:
-            file.write(json.dumps(row, ensure_ascii=False).encode(errors="replace") + b"\n")
+    write_rows(storage.join(context.out, result.name, "items.jsonl"), result.rows)
     return result.summary | {"items_format": ITEMS_FORMAT}
+
+
+def write_rows(uri: str, rows: list[Row]) -> None:
+    with storage.writer(uri) as file:
+        for row in rows:
+            line = json.dumps(row, ensure_ascii=False).translate(OTHER_LINE_ENDS)
+            file.write(line.encode(errors="replace") + b"\n")

@@ -8,23 +8,20 @@ from transformers import AutoConfig, AutoTokenizer
 from bmc_platform import models, storage
 from bmc_platform.data.templates import load_tokenizer
 from bmc_platform.errors import UserError
-from bmc_platform.scoring.asking import asker_for
 from bmc_platform.scoring.settings import EvalSettings
-from bmc_platform.stage import StageContext
 from evals import harness, names
-from evals.asking import Model
+from evals.asking import Asker, Model
 from evals.harness_model import EndpointLM
 from evals.results import Result
 
 
-def results(settings: EvalSettings, context: StageContext, model: Model) -> Iterator[Result]:
+def results(settings: EvalSettings, asker: Asker, model: Model) -> Iterator[Result]:
     """Loads the tasks at once, and runs each when its result is asked for."""
     wanted = list(filter(names.is_harness_task, settings.benchmark))
     if remote := [name for name in wanted if not storage.is_local(name)]:
         raise UserError(f"lm-eval reads task files from this machine only. Copy {remote[0]} here.")
     tasks = harness.load(wanted, fewshot=settings.fewshot, max_tokens=settings.max_tokens)
     tokenizer, length = _tokenizer(settings, settings.tokenizer or model.name)
-    asker = asker_for(context)
     return (
         harness.run(
             task,

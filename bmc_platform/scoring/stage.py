@@ -6,20 +6,29 @@ from contextlib import ExitStack
 from bmc_platform import progress, storage
 from bmc_platform.errors import UserError
 from bmc_platform.scoring import inputs
-from bmc_platform.scoring.asking import asker_for, model_for, platform_errors, store, template_of
+from bmc_platform.scoring.asking import (
+    asker_for,
+    model_for,
+    platform_errors,
+    require_template,
+    store,
+    template_of,
+    write_rows,
+)
 from bmc_platform.scoring.settings import EvalSettings
 from bmc_platform.stage import StageContext, Summary
 from evals import evaluation, generating, names, pairwise
-from evals.asking import Entry, Model
+from evals.asking import Asker, Entry, Model
 from evals.evaluation import Judging
 from evals.items import Benchmark
 from evals.results import Result
 
 
 def run(settings: EvalSettings, context: StageContext) -> Summary:
+    asker = asker_for(context)
     results: dict[str, Summary] = {}
     with platform_errors(), ExitStack() as models:
-        for result in _results(settings, context, models):
+        for result in _results(settings, context, asker, models):
             if settings.model:
                 result.summary["protocol"]["template"] = template_of(settings)
             results[result.name] = store(result, context)
@@ -28,15 +37,21 @@ def run(settings: EvalSettings, context: StageContext) -> Summary:
     return {
         "model": settings.model or settings.responses,
         "endpoint": settings.endpoint,
+        "unanswered": len(asker.unanswered),
         "results": {label: results[label] for label in map(names.label, settings.benchmark)},
     }
 
 
-def _results(settings: EvalSettings, context: StageContext, models: ExitStack) -> Iterator[Result]:
+def _results(
+    settings: EvalSettings, context: StageContext, asker: Asker, models: ExitStack
+) -> Iterator[Result]:
     """First all that can be found wrong, then the model's work, then the judge's."""
-    asker = asker_for(context)
     benchmarks, set_aside, answers = _read_inputs(settings)
     judgings = {each.name: _judging(settings, each) for each in benchmarks if each.scorer in names.JUDGED}
+    if settings.model and benchmarks:
+        require_template(settings.model, settings.endpoint, settings.template)
+    if settings.judge:
+        require_template(settings.judge, settings.judge_endpoint)
     model = models.enter_context(
         model_for(
             settings,
@@ -52,7 +67,7 @@ def _results(settings: EvalSettings, context: StageContext, models: ExitStack) -
             settings, context, settings.judge or "", settings.judge_endpoint, settings.judge_api_key_env
         )
     )
-    harness_results = _harness_results(settings, context, model)
+    harness_results = _harness_results(settings, asker, model)
     for judging in judgings.values():
         judging.try_judge(asker, judge)
 
@@ -69,11 +84,19 @@ def _results(settings: EvalSettings, context: StageContext, models: ExitStack) -
     yield from harness_results
     model.close()
 
-    for benchmark in benchmarks:
-        if benchmark.name in judgings:
-            yield evaluation.judge(
-                asker, judge, judgings[benchmark.name], benchmark, answers[benchmark.name], seed
-            )
+    judged = [benchmark for benchmark in benchmarks if benchmark.name in judgings]
+    for benchmark in judged if settings.model else []:
+        # If the judge turns out useless, another can take these with --responses.
+        given = zip(benchmark.items, answers[benchmark.name], strict=True)
+        rows = [
+            {"index": item.index, "response": answer.get("response"), "cut_off": answer.get("cut_off")}
+            for item, answer in given
+        ]
+        write_rows(storage.join(context.out, benchmark.name, "responses.jsonl"), rows)
+    for benchmark in judged:
+        yield evaluation.judge(
+            asker, judge, judgings[benchmark.name], benchmark, answers[benchmark.name], seed
+        )
 
 
 def _read_inputs(
@@ -115,9 +138,9 @@ def _judging(settings: EvalSettings, benchmark: Benchmark) -> Judging:
     )
 
 
-def _harness_results(settings: EvalSettings, context: StageContext, model: Model) -> Iterator[Result]:
+def _harness_results(settings: EvalSettings, asker: Asker, model: Model) -> Iterator[Result]:
     if not any(map(names.is_harness_task, settings.benchmark)):
         return iter(())
     from bmc_platform.scoring import harness  # slow to import
 
-    return harness.results(settings, context, model)
+    return harness.results(settings, asker, model)

@@ -39,6 +39,8 @@ def describe(summary: Summary) -> RenderableType:
             interval = _range(result["length_controlled_interval"])
             table.add_row("  length-controlled", _text(_figure(controlled), "bold"), interval)
         notes += [_text(f"{name}: {note}") for note in _notes(result)]
+    if count := summary.get("unanswered"):
+        notes.append(_text(f"{count:,} requests got no answer. The same command asks for just those again."))
     against = f" against {summary['baseline']}" if "baseline" in summary else ""
     return Group(_text(summary["model"] + against, "bold"), table, *([""] if notes else []), *notes)
 

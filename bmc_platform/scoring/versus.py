@@ -3,7 +3,14 @@
 from dataclasses import replace
 
 from bmc_platform.scoring import inputs
-from bmc_platform.scoring.asking import asker_for, model_for, platform_errors, store, template_of
+from bmc_platform.scoring.asking import (
+    asker_for,
+    model_for,
+    platform_errors,
+    require_template,
+    store,
+    template_of,
+)
 from bmc_platform.scoring.settings import VersusSettings
 from bmc_platform.stage import StageContext, Summary
 from evals import evaluation, pairwise
@@ -20,6 +27,9 @@ def run(settings: VersusSettings, context: StageContext) -> Summary:
         "baseline": (settings.baseline, settings.baseline_endpoint, settings.baseline_api_key_env),
     }
     judge_at = (settings.judge, settings.judge_endpoint, settings.judge_api_key_env)
+    for name, url, _ in sides.values():
+        require_template(name, url, settings.template)
+    require_template(settings.judge, settings.judge_endpoint)
     answers = {}
     # One model is served at a time, so a cluster that can hold the largest is enough.
     with platform_errors():
@@ -37,5 +47,6 @@ def run(settings: VersusSettings, context: StageContext) -> Summary:
     return {
         "model": settings.model,
         "baseline": settings.baseline,
+        "unanswered": len(asker.unanswered),
         "results": {result.name: store(result, context) | set_aside},
     }

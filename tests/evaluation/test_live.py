@@ -2,7 +2,7 @@
 
 import pytest
 
-from evals import names
+from evals import alpacaeval, names
 from evals.journal import Journal
 from tests.evaluation.support import chat, endpoint
 from tests.support.tiny import read_jsonl
@@ -12,22 +12,27 @@ pytestmark = pytest.mark.slow
 TEN = [name for name in names.BUILT_IN if name != "math5000"]
 
 
-def own_answer(folder, max_tokens):
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+class Direct:
+    """The model in plain transformers, with no server."""
 
-    tokenizer, model = (
-        AutoTokenizer.from_pretrained(folder),
-        AutoModelForCausalLM.from_pretrained(folder, dtype="float32"),
-    )
+    def __init__(self, folder):
+        from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    def answer(prompt, opening=""):
-        messages = [{"role": "user", "content": prompt}]
-        text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True) + opening
-        ids = tokenizer(text, add_special_tokens=False, return_tensors="pt").input_ids
-        output = model.generate(ids, max_new_tokens=max_tokens, do_sample=False)
-        return tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True)
+        self.tokenizer = AutoTokenizer.from_pretrained(folder)
+        self.model = AutoModelForCausalLM.from_pretrained(folder, dtype="float32").requires_grad_(False)
 
-    return answer
+    def ids(self, messages, opening=""):
+        text = self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        return self.tokenizer(text + opening, add_special_tokens=False, return_tensors="pt").input_ids
+
+    def answer(self, prompt, max_tokens, opening=""):
+        ids = self.ids([{"role": "user", "content": prompt}], opening)
+        output = self.model.generate(ids, max_new_tokens=max_tokens, do_sample=False)
+        return self.tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True)
+
+    def likeliest(self, messages):
+        top = self.model(self.ids(messages)).logits[0, -1].log_softmax(-1).topk(5)
+        return dict(zip(map(self.tokenizer.decode, top.indices), top.values.tolist(), strict=True))
 
 
 def test_all_ten_run_on_a_served_model(bmc, ray_cluster, smollm, data_dir, tmp_path):
@@ -39,22 +44,28 @@ def test_all_ten_run_on_a_served_model(bmc, ray_cluster, smollm, data_dir, tmp_p
     assert list(results) == TEN
     for name, result in results.items():
         assert (result["n"], result["failed"]) == (2, 0) and 0 < result["mean_tokens"] <= 8, name
-    assert results["gsm8k"]["cut_off"] == 2
+    assert (results["gsm8k"]["cut_off"], results["gsm8k"]["context"]) == (2, 8192)
     assert results["alpacaeval2"]["score"] == results["arenahard"]["score"] == 50
     # The first tokens are the model's own: the template and the opening reached it as the protocol says.
-    answer = own_answer(smollm, 1)
+    direct = Direct(smollm)
     for name, opening in [("gsm8k", ""), ("ecqa", "Let's think step by step.\n")]:
         for row in read_jsonl(tmp_path / "out" / name / "items.jsonl"):
-            assert row["response"].startswith(answer(row["prompt"], opening))
+            assert row["response"].startswith(direct.answer(row["prompt"], 1, opening))
 
 
 def test_a_judge_can_be_a_model_that_we_serve(bmc, ray_cluster, smollm, data_dir, tmp_path):
     responses = tmp_path / "responses.jsonl"
     responses.write_text('{"index": 0, "response": "Hugh Jackman."}\n')
     command = ["eval", "--responses", responses, "--benchmark", "alpacaeval2", "--data-dir", data_dir]
-    outcome = bmc(*command, "--judge", smollm, "--out", tmp_path / "out", "--json")
-    print(outcome)
-    assert outcome.json["results"]["alpacaeval2"]["judgments"] == 1
+    result = bmc(*command, "--judge", smollm, "--out", tmp_path / "out", "--json").json["results"][
+        "alpacaeval2"
+    ]
+    (row,) = read_jsonl(tmp_path / "out/alpacaeval2/items.jsonl")
+    first = row["shown_as"] == "m"
+    shown = [row["response"], row["baseline"]] if first else [row["baseline"], row["response"]]
+    likeliest = Direct(smollm).likeliest(alpacaeval.judge_messages(row["prompt"], *shown))
+    second = alpacaeval.preference_for_second(likeliest)
+    assert result["score"] == pytest.approx(100 * (1 - second if first else second), abs=5)
 
 
 def test_a_killed_replica_loses_no_item_and_repeats_none(
@@ -81,5 +92,5 @@ def test_a_killed_replica_loses_no_item_and_repeats_none(
     rows = read_jsonl(tmp_path / "out/sums/items.jsonl")
     assert killed and (result["n"], result["failed"]) == (100, 0)
     assert len(stored) == len(set(stored)) == 100 and [row["index"] for row in rows] == list(range(100))
-    answer = own_answer(tiny_model, 12)
-    assert [row["response"] for row in rows] == [answer(row["prompt"]) for row in rows]
+    direct = Direct(tiny_model)
+    assert [row["response"] for row in rows] == [direct.answer(row["prompt"], 12) for row in rows]

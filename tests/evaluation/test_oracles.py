@@ -120,6 +120,15 @@ def test_tabmwp_free_text_disagrees_with_its_labels_only_where_known(shared_data
     assert differing <= {"48/103", "4", "5/28", "65.63", "11/56"}
 
 
+@pytest.fixture
+def alpaca_dir(shared_data, data_dir, tmp_path):
+    """The benchmark's files, and a stand-in for the length control's."""
+    folder = shutil.copytree(data_dir / "alpacaeval2", tmp_path / "data" / "alpacaeval2")
+    folder.chmod(0o700)
+    shutil.copy(shared_data / "oracles/alpacaeval2/df_gamed_reconstructed.csv", folder / "df_gamed.csv")
+    return folder.parent
+
+
 def recorded_judge(annotations):
     """Answers as the published judge did, whichever response is shown first."""
     recorded = {}
@@ -142,19 +151,29 @@ def recorded_judge(annotations):
     ("model", "raw", "controlled"),
     [("claude-2", 17.188240, 28.155196), ("FuseChat-Llama-3.2-3B-Instruct", 51.296677, 53.998837)],
 )
-def test_alpacaeval(shared_data, data_dir, tmp_path, replay, model, raw, controlled):
-    folder = shutil.copytree(data_dir / "alpacaeval2", tmp_path / "data" / "alpacaeval2")
-    folder.chmod(0o700)
-    shutil.copy(shared_data / "oracles/alpacaeval2/df_gamed_reconstructed.csv", folder / "df_gamed.csv")
+def test_alpacaeval(shared_data, alpaca_dir, replay, model, raw, controlled):
     annotations = oracle(shared_data, f"alpacaeval2/{model}.annotations.json.gz")
     with endpoint(recorded_judge(annotations)) as judge:
         responses = [row["output_2"] for row in annotations]
         result, rows = replay(
-            "alpacaeval2", responses, data_dir=folder.parent, judge="j", judge_endpoint=judge.url
+            "alpacaeval2", responses, data_dir=alpaca_dir, judge="j", judge_endpoint=judge.url
         )
     assert result["score"] == pytest.approx(raw, abs=1e-6)
     assert result["length_controlled"] == pytest.approx(controlled, abs=0.1)
     assert 350 < sum(row.get("shown_as") == "m" for row in rows) < 455
+
+
+@pytest.mark.slow
+def test_a_failed_judgment_does_not_shift_the_rows_of_the_length_control(shared_data, alpaca_dir, replay):
+    annotations = oracle(shared_data, "alpacaeval2/claude-2.annotations.json.gz")
+    recorded = recorded_judge(annotations)
+    with endpoint(
+        lambda body: "?" if annotations[0]["instruction"] in asked(body) else recorded(body)
+    ) as judge:
+        responses = [row["output_2"] for row in annotations]
+        result, _ = replay("alpacaeval2", responses, data_dir=alpaca_dir, judge="j", judge_endpoint=judge.url)
+    assert (result["n"], result["failed_judgments"]) == (804, 1)
+    assert result["length_controlled"] == pytest.approx(28.155196, abs=0.2)
 
 
 @pytest.mark.slow

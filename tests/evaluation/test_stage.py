@@ -28,7 +28,7 @@ def doubles(body):
 
 
 def test_a_result_has_its_items_counts_and_protocol(bmc, tmp_path, sums, monkeypatch):
-    special = {1: "The answer is 3.", 2: "No idea.", 3: chat("So far 1", "length")}
+    special = {1: "The answer is 3.", 2: "No\u2028idea.", 3: chat("So far 1", "length")}
     monkeypatch.setenv("MY_KEY", "sk-kept-secret")
     with endpoint(lambda body: special.get(number_in(body)) or doubles(body)) as server:
         command = ["eval", "--benchmark", sums, "--model", "[bold]m", "--endpoint", server.url, "--limit", 10]
@@ -53,6 +53,7 @@ def test_a_result_has_its_items_counts_and_protocol(bmc, tmp_path, sums, monkeyp
     assert (rows[1]["prompt"], rows[1]["response"], rows[1]["extracted"]) == ("Double 1", special[1], "3")
     assert result["mean_length"] == pytest.approx(sum(len(row["response"]) for row in rows) / 10)
     assert "[bold]m" in shown and "70.00" in shown and "only 10 of 100 items" in shown
+    assert len((tmp_path / "out/sums/items.jsonl").read_text().splitlines()) == 10
     assert server.keys == {"Bearer sk-kept-secret"}
     assert not any(b"kept-secret" in file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
     assert evaluate(tmp_path / "again", sums, responses=tmp_path / "out/sums/items.jsonl")["score"] == 70
@@ -94,6 +95,25 @@ def test_a_failed_item_is_recorded_and_is_never_an_answer(tmp_path, sums):
     assert (broken["response"], broken["score"], broken["verdict"]) == (None, None, "failed")
 
 
+def test_the_same_command_asks_again_for_just_what_went_unanswered(bmc, tmp_path, sums):
+    with endpoint(lambda body: error(500) if number_in(body) == 6 else doubles(body)) as server:
+        command = [
+            "eval",
+            "--benchmark",
+            sums,
+            "--model",
+            "m",
+            "--endpoint",
+            server.url,
+            "--out",
+            tmp_path / "out",
+        ]
+        assert "1 requests got no answer" in bmc(*command).out
+        server.script, server.requests = doubles, []
+        assert bmc(*command, "--json").json["results"]["sums"]["n"] == 100
+    assert list(map(number_in, server.requests)) == [6]
+
+
 def test_too_many_failures_give_no_score_and_a_rerun_asks_only_for_the_rest(tmp_path, sums):
     with endpoint(lambda body: error(500) if number_in(body) >= 94 else doubles(body)) as server:
         with pytest.raises(StageError, match="6 of 100 failed, more than 5%"):
@@ -106,7 +126,7 @@ def test_too_many_failures_give_no_score_and_a_rerun_asks_only_for_the_rest(tmp_
 
 @pytest.mark.parametrize("store", ["disk", "object store"])
 def test_an_interrupted_evaluation_repeats_no_answer(tmp_path, sums, store):
-    out = str(tmp_path / "out") if store == "disk" else f"memory://{uuid.uuid4()}"
+    out = str(tmp_path / "eval[seed=1]") if store == "disk" else f"memory://{uuid.uuid4()}"
     context = context_at(out)
 
     def interrupt_at_40(body):
@@ -151,6 +171,7 @@ def test_a_users_file_is_read_as_a_spreadsheet_saves_it(tmp_path):
         ('{"index": -1, "response": "a"}', "no item of sums"),
         ('{"index": true, "response": "a"}', "whole number"),
         ('{"index": 0, "output": "a"}', "has no 'response'"),
+        ('{"index": 0, "response": null}', "are null"),
         ("[1, 2", "not a JSON object"),
         ("\n", "no response to any item"),
     ],
@@ -182,6 +203,13 @@ def test_a_bad_file_of_responses_is_refused(tmp_path, sums, content, message):
 def test_mistakes_are_found_in_the_settings(settings, message):
     with pytest.raises(UserError, match=message):
         EvalSettings.parse(settings)
+
+
+def test_a_model_with_no_chat_template_is_refused_before_ray_starts(tmp_path, sums):
+    for name in ("config.json", "tokenizer_config.json"):
+        (tmp_path / name).write_text("{}")
+    with pytest.raises(UserError, match="no chat template.*--template instruction"):
+        evaluate(tmp_path / "out", sums, model=tmp_path)
 
 
 def test_scoring_responses_imports_nothing_heavy(tmp_path, sums):
