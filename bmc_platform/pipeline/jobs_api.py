@@ -17,7 +17,6 @@ from bmc_platform.errors import StageError, UserError
 from bmc_platform.pipeline.remote_settings import DashboardSettings
 
 TIMEOUT_SECONDS = (10, 300)  # to connect, and to answer
-LARGEST_PACKAGE_BYTES = 100 * 2**20  # the dashboard's limit on a request
 
 
 class Unreachable(UserError):

@@ -31,7 +31,7 @@ class NodeType:
     def __str__(self) -> str:
         gpus = f", {self.gpus} {self.accelerator or 'GPU'}" if self.gpus else ""
         count = f", up to {self.most}" if 1 < self.most < UNLIMITED else ""
-        return f"{self.name} ({self.cpus} CPUs{gpus}{count})"
+        return f"{self.name} ({self.cpus} CPU{'s' * (self.cpus != 1)}{gpus}{count})"
 
 
 def fit(request: ResourceSettings, nodes: Sequence[NodeType]) -> Placement:

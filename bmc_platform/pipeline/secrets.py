@@ -9,6 +9,7 @@ import os
 from collections.abc import Iterable
 
 KEY_VARIABLE = "BMC_SECRETS_KEY"
+NAMES_VARIABLE = "BMC_SECRETS"  # more variables to pass on, with commas between
 NAMESPACE = b"bmc-secrets"
 
 # The hub, object stores and MLflow. Those that name a file stay behind: other nodes do not have it.
@@ -34,7 +35,8 @@ STANDARD = (
 
 def collect(names: Iterable[str], *, for_other_machines: bool) -> dict[str, str]:
     """The values that this process has for these variables and the standard ones."""
-    values = {name: os.environ[name] for name in (*STANDARD, *names) if os.environ.get(name)}
+    wanted = (*STANDARD, *names, *os.environ.get(NAMES_VARIABLE, "").split(","))
+    values = {name: os.environ[name] for name in wanted if os.environ.get(name)}
     if for_other_machines:
         from huggingface_hub import get_token
 

@@ -1,6 +1,11 @@
-import pytest
+import subprocess
 
-from tests.cluster import servers
+import pytest
+import yaml
+
+from tests.bridging import server as editor
+from tests.cluster import job, servers
+from tests.cluster.processes import BMC, clean_environment
 
 
 @pytest.fixture(scope="package")
@@ -19,3 +24,22 @@ def services(running_services, monkeypatch):
     monkeypatch.delenv("AWS_SESSION_TOKEN", raising=False)
     S3FileSystem.clear_instance_cache()  # an instance keeps the credentials that it first saw
     return running_services
+
+
+@pytest.fixture(scope="package")
+def job_file(tmp_path_factory, tiny_model):
+    with editor.serving(key=job.API_KEY) as server:
+        yield job.write(tmp_path_factory.mktemp("job"), tiny_model, server.url)
+
+
+@pytest.fixture(scope="package")
+def unbroken(job_file, tmp_path_factory):
+    """The job's results on one worker and a local disk, with nothing going wrong."""
+    out = tmp_path_factory.mktemp("unbroken") / "out"
+    short = yaml.safe_load(job_file.read_text())
+    del short["stages"]["eval"]
+    job_file.with_name("short.yaml").write_text(yaml.safe_dump(short))
+    environment = clean_environment(EDITOR_KEY=job.API_KEY)
+    environment.pop("MLFLOW_TRACKING_URI", None)
+    subprocess.run([*BMC, "run", job_file.with_name("short.yaml"), "--out", out], env=environment, check=True)
+    return job.results(str(out))

@@ -40,7 +40,7 @@ def test_a_dashboard_address_is_sent_to_submit():
 
 def test_requests_are_fitted_to_real_cores(ray_cluster):
     assert ray_cluster(ResourceSettings(gpus=0)).cpus == machine.cores()
-    with pytest.raises(UserError, match=rf"this machine \({machine.cores()} CPUs"):
+    with pytest.raises(UserError, match=rf"this machine \({machine.cores()} CPU"):
         ray_cluster(ResourceSettings(cpus=machine.cores() + 1))
 
 

@@ -1,0 +1,31 @@
+"""A whole job on S3 and on MLflow with PostgreSQL, each of which goes away for a while."""
+
+import pytest
+
+from tests.cluster import job
+from tests.cluster.processes import BMC, clean_environment, started, wait_for
+
+pytestmark = pytest.mark.slow
+
+
+def test_short_outages_lose_nothing(services, job_file, unbroken, tmp_path):
+    out, log = f"s3://{services.bucket.name}/outages", tmp_path / "log"
+    environment = clean_environment(**services.environment, EDITOR_KEY=job.API_KEY)
+    with started([*BMC, "run", job_file, "--out", out], log, env=environment) as run:
+
+        def until(condition):
+            wait_for(lambda: condition() or run.poll() is not None, log.read_text)
+            assert run.poll() is None, log.read_text()
+
+        until(lambda: job.has_checkpoint(services, "outages/"))
+        with services.mlflow.cut() as mlflow:
+            with services.s3.cut():
+                # Said only once the S3 client's own retries have been used up.
+                until(lambda: "is not answering" in log.read_text())
+            until(lambda: mlflow.dropped >= 2)
+        with services.database.cut() as database:
+            until(lambda: database.dropped >= 2)
+        assert run.wait() == 0, log.read_text()
+
+    job.assert_same(job.results(out), unbroken)
+    job.assert_tracked_once(services, out)
