@@ -95,8 +95,8 @@ def _uploads_folder(out: str, cache: str | None, large: list[shipping.Parcel]) -
     folder = cache if cache and not cache.startswith(f"{out}/") else storage.parent(out)
     if large and storage.is_local(folder):
         raise UserError(
-            f"{large[-1].root / large[-1].name} does not fit in the {shipping.PACKAGE_BYTES >> 20} MiB that go "
-            "with a job. Give an --out or --cache such as s3://bucket/folder, to send it through there."
+            f"{large[-1].root / large[-1].name} does not fit in the {shipping.PACKAGE_BYTES >> 20} MiB "
+            "that go with a job. Give an --out or --cache such as s3://bucket/folder, to send it there."
         )
     return storage.join(folder, ".bmc-uploads")
 

@@ -22,8 +22,14 @@ def write(folder, model, endpoint):
     stages = {
         "bridge": {"data": "pairs.jsonl", "editor": MODEL, "endpoint": endpoint, "api_key_env": "EDITOR_KEY"},
         "train": {
-            "data": "stage:bridge", "model": str(model), "max_steps": STEPS, "batch_size": 4, "lr": 1e-3,
-            "precision": "fp32", "checkpoint_every": 3, "gpus": 0,
+            "data": "stage:bridge",
+            "model": str(model),
+            "max_steps": STEPS,
+            "batch_size": 4,
+            "lr": 1e-3,
+            "precision": "fp32",
+            "checkpoint_every": 3,
+            "gpus": 0,
         },
         "eval": {"model": "stage:train", "benchmark": ["./doubles.jsonl"], "max_tokens": 8, "gpus": 0},
     }
