@@ -150,7 +150,9 @@ def _download_from_store(uri: str, weights: bool) -> Path:
 
 
 def adapter_base(adapter_uri: str) -> str:
-    return storage.read_json(storage.join(adapter_uri, ADAPTER_CONFIG))["base_model_name_or_path"]
+    config = storage.read_json(storage.join(adapter_uri, ADAPTER_CONFIG))
+    base, revision = config["base_model_name_or_path"], config.get("revision")
+    return f"{base}@{revision}" if revision and is_hub_id(base) else base
 
 
 def _merged(adapter: Path, weights: bool) -> Path:
