@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from bmc_platform.environment import variables_set
@@ -31,6 +31,7 @@ def running(for_workers: dict[str, str]) -> Iterator[str]:
     }
     with ExitStack() as stack:
         node = stack.enter_context(_node_process(folder, private | for_workers))
+        stack.callback(_tell_to_stop, node)
         stack.enter_context(_driver_set_to(private))  # imports Ray while the node starts
         assert node.stdout
         address = node.stdout.readline().strip()
@@ -44,7 +45,7 @@ def running(for_workers: dict[str, str]) -> Iterator[str]:
 
 
 def _node_process(folder: Path, private: dict[str, str]) -> "subprocess.Popen[str]":
-    """Leaving its `with` block closes its input, which tells it to stop, and waits until it has."""
+    """Leaving its `with` block waits for it to end."""
     loopback_interface = "lo" if sys.platform == "linux" else "lo0"
     bypassed = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), LOOPBACK]))
     environment = {
@@ -69,6 +70,13 @@ def _node_process(folder: Path, private: dict[str, str]) -> "subprocess.Popen[st
             text=True,
             start_new_session=True,  # Ctrl-C is for the driver, which first lets its stages save
         )
+
+
+def _tell_to_stop(node: "subprocess.Popen[str]") -> None:
+    """Closing its input is not enough while a fork of this process holds the pipe."""
+    assert node.stdin
+    with suppress(BrokenPipeError):
+        os.write(node.stdin.fileno(), b"\n")
 
 
 @contextmanager

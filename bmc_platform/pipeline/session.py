@@ -3,6 +3,7 @@
 import atexit
 import logging
 import os
+import socket
 import sys
 import threading
 import uuid
@@ -78,11 +79,8 @@ def connect(address: str | None = None) -> None:
 
 def _open(address: str | None) -> None:
     stay_quiet()
-    if address and "://" in address:
-        raise UserError(
-            "A driver cannot join a cluster by a URL (--address or RAY_ADDRESS). From outside it, use "
-            "`bmc submit JOB --address http://HOST:8265`. On one of its nodes, use `--address auto`."
-        )
+    if address:
+        _check_address(address)
     with ExitStack() as stack:
         key = {secrets.KEY_VARIABLE: _state.secrets_key}
         if address:
@@ -102,11 +100,30 @@ def _open(address: str | None) -> None:
     atexit.register(disconnect)
 
 
+def _check_address(address: str) -> None:
+    if "://" in address:
+        raise UserError(
+            "A driver cannot join a cluster by a URL (--address or RAY_ADDRESS). From outside it, use "
+            "`bmc submit JOB --address http://HOST:8265`. On one of its nodes, use `--address auto`. "
+            "To run on this machine alone, use `--address local`."
+        )
+    if address != "auto":
+        host, _, port = address.rpartition(":")
+        try:
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        except (OSError, ValueError, OverflowError):  # Ray would keep trying for minutes
+            raise UserError(
+                f"No Ray cluster answers at {address}. Give its head as HOST:PORT, or `auto` on a node."
+            ) from None
+
+
 def _join(address: str, runtime_env: dict[str, Any] | None) -> None:
     with IMPORTING:
         import ray
-        from ray._private import ray_constants, utils, worker
+        from ray._private import auto_init_hook, ray_constants, utils, worker
 
+    # A stage that outlived the session would otherwise start a stock Ray, open and calling out.
+    auto_init_hook.enable_auto_connect = False
     # Ray reports a lost worker on standard output, which is for results.
     worker.print_to_stdstream = lambda data, ignore_prefix: worker.print_worker_logs(
         data, sys.stderr, ignore_prefix

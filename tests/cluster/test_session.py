@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -36,6 +37,14 @@ def test_a_dashboard_address_is_sent_to_submit():
     )
     assert done.stdout == "None\n"
     assert "UserError" in done.stderr and "bmc submit" in done.stderr
+
+
+def test_a_cluster_that_is_not_there_is_reported_at_once():
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{silent.getsockname()[1]}"
+        done = python(f"from bmc_platform.pipeline import session; session.connect({address!r})")
+    assert f"UserError: No Ray cluster answers at {address}" in done.stderr
 
 
 def test_requests_are_fitted_to_real_cores(ray_cluster):
@@ -98,6 +107,8 @@ actor = Parent.remote()
 ray.get(actor.start.remote())
 print(os.path.dirname(os.environ["RAY_AUTH_TOKEN_PATH"]), flush=True)
 sys.stdin.read()
+session.disconnect()
+assert not ray._private.auto_init_hook.enable_auto_connect
 """
 
 
