@@ -163,6 +163,12 @@ def writer(uri: str) -> Iterator[IO[bytes]]:
         partial.unlink(missing_ok=True)
 
 
+@patient
+def read_range(uri: str, start: int, end: int) -> bytes:
+    fs, path = filesystem(uri)
+    return fs.cat_file(path, start=start, end=end)
+
+
 def read_text(uri: str) -> str:
     with reader(uri) as file:
         return file.read().decode("utf-8-sig")

@@ -36,6 +36,17 @@ available_node_types:
           Ebs: {VolumeSize: 500, VolumeType: gp3, Encrypted: true}
       MetadataOptions: &metadata {HttpTokens: required}
 
+  cpu: # for stages that only call an endpoint
+    min_workers: 0
+    max_workers: 1
+    resources: {CPU: 4}
+    node_config:
+      InstanceType: m7i.xlarge
+      ImageId: *image
+      BlockDeviceMappings: *disk
+      MetadataOptions: *metadata
+      IamInstanceProfile: &role {Name: CHANGE-ME} # may read and write your bucket
+
   l40s_spot:
     min_workers: 0
     max_workers: 4
@@ -47,7 +58,7 @@ available_node_types:
       ImageId: *image
       BlockDeviceMappings: *disk
       MetadataOptions: *metadata
-      IamInstanceProfile: &role {Name: CHANGE-ME} # may read and write your bucket
+      IamInstanceProfile: *role
 
   l40s:
     min_workers: 0
@@ -62,7 +73,7 @@ available_node_types:
 
   h100_spot:
     min_workers: 0
-    max_workers: 4
+    max_workers: 5
     resources: {CPU: 192, GPU: 8, "accelerator_type:H100": 1}
     node_config:
       InstanceType: p5.48xlarge

@@ -41,6 +41,17 @@ available_node_types:
             # An image with Docker and NVIDIA's driver, such as a Deep Learning VM base image.
             sourceImage: &image projects/deeplearning-platform-release/global/images/family/CHANGE-ME
 
+  cpu: # for stages that only call an endpoint
+    min_workers: 0
+    max_workers: 1
+    resources: {CPU: 4}
+    node_config:
+      machineType: n2-standard-4
+      disks: *disk
+      serviceAccounts: &account
+        - email: CHANGE-ME@CHANGE-ME.iam.gserviceaccount.com # may read and write your bucket
+          scopes: [https://www.googleapis.com/auth/cloud-platform]
+
   a100_spot:
     min_workers: 0
     max_workers: 4
@@ -52,9 +63,7 @@ available_node_types:
       scheduling: &spot {provisioningModel: SPOT, instanceTerminationAction: DELETE, onHostMaintenance: TERMINATE}
       metadata: &driver
         items: [{key: install-nvidia-driver, value: "True"}]
-      serviceAccounts: &account
-        - email: CHANGE-ME@CHANGE-ME.iam.gserviceaccount.com # may read and write your bucket
-          scopes: [https://www.googleapis.com/auth/cloud-platform]
+      serviceAccounts: *account
 
   a100:
     min_workers: 0
@@ -69,7 +78,7 @@ available_node_types:
 
   h100_spot:
     min_workers: 0
-    max_workers: 4
+    max_workers: 5
     resources: {CPU: 208, GPU: 8, "accelerator_type:H100": 1}
     node_config:
       machineType: a3-highgpu-8g

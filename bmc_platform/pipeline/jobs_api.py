@@ -6,6 +6,7 @@ could send one cluster's credentials to another.
 
 import ipaddress
 import os
+import re
 import socket
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ import requests
 from bmc_platform.errors import StageError, UserError
 from bmc_platform.pipeline.remote_settings import DashboardSettings
 
+COLOUR = re.compile(r"\x1b\[[\d;]*m")
 TIMEOUT_SECONDS = (10, 300)  # to connect, and to answer
 
 
@@ -138,7 +140,7 @@ class JobsApi:
         return self._about("GET", job_id)
 
     def logs(self, job_id: str) -> str:
-        return self._about("GET", job_id, "/logs")["logs"]
+        return COLOUR.sub("", self._about("GET", job_id, "/logs")["logs"])
 
     def stop(self, job_id: str) -> None:
         self._about("POST", job_id, "/stop")

@@ -90,7 +90,8 @@ def awaited(placement: Placement, nodes: Sequence[NodeType]) -> str | None:
     missing = least - sum(node.holds(*needs) * node.running for node in nodes)
     if missing <= 0:
         return None
-    kinds = " or ".join(str(node) for node in nodes if node.holds(*needs) and node.running < node.most)
+    addable = [node for node in nodes if node.holds(*needs) and node.running < node.most]
+    kinds = " or ".join(map(str, [node for node in addable if not node.gpus] or addable))
     workers = "1 worker" if missing == 1 else f"{missing} workers"
     return f"Waiting for the cluster to add nodes for {workers} with {_needs(*needs)}: {kinds}."
 

@@ -26,7 +26,8 @@ def describe_job(summary: Summary) -> RenderableType:
 
 
 def describe_logs(summary: Summary) -> RenderableType:
-    return Text(printable(summary["logs"].rstrip("\n"))) if "logs" in summary else describe_job(summary)
+    """A log is a plain string, which is printed with its lines as they are."""
+    return printable(summary["logs"].rstrip("\n")) if "logs" in summary else describe_job(summary)
 
 
 def describe_doctor(summary: Summary) -> RenderableType:

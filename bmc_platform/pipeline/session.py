@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from bmc_platform.environment import stay_quiet
+from bmc_platform.environment import stay_quiet, variables_set
 from bmc_platform.errors import UserError
 from bmc_platform.pipeline import embedded, inventory, machine, placement, secrets, sharing, worker_setup
 from bmc_platform.pipeline.local_node import KEEP_LOGS
@@ -130,13 +130,11 @@ def _join(address: str, runtime_env: dict[str, Any] | None) -> None:
     )
     ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER = True  # it prints a stack dump on SIGTERM
     set_sigterm_handler, utils.set_sigterm_handler = utils.set_sigterm_handler, lambda handler: None
+    verbose = bool(os.environ.get(KEEP_LOGS))
     try:
-        ray.init(
-            address,
-            runtime_env=runtime_env,
-            logging_level=logging.ERROR,
-            log_to_driver=bool(os.environ.get(KEEP_LOGS)),
-        )
+        # Ray's C++ half gives advice as errors, on the terminal.
+        with variables_set({} if verbose else {"RAY_BACKEND_LOG_LEVEL": "fatal"}):
+            ray.init(address, runtime_env=runtime_env, logging_level=logging.ERROR, log_to_driver=verbose)
     except ConnectionError as error:
         if runtime_env is None:
             raise

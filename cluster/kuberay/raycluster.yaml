@@ -62,3 +62,16 @@ spec:
               envFrom: *credentials
               resources:
                 limits: {cpu: "180", memory: 1700Gi, nvidia.com/gpu: "8"}
+    - groupName: cpu # for stages that only call an endpoint
+      replicas: 0
+      minReplicas: 0
+      maxReplicas: 1
+      rayStartParams: {}
+      template:
+        spec:
+          containers:
+            - name: ray
+              image: *image
+              envFrom: *credentials
+              resources:
+                limits: {cpu: "4", memory: 16Gi}

@@ -14,9 +14,10 @@ import yaml
 from tests.cluster.processes import clean_environment, free_ports, kill_tree, started, wait_for
 
 PROVIDER = "ray.autoscaler._private.fake_multi_node.node_provider"
+HEAD = "ray.head.default"  # the name that this provider gives it
 MEMORY = {"object_store_memory": 200 * 2**20}
 NODE_TYPES = {
-    "head": {"resources": {"CPU": 0}, "max_workers": 0},
+    HEAD: {"resources": {"CPU": 0}, "max_workers": 0},
     "cpu": {"resources": {"CPU": 2, **MEMORY}, "max_workers": 2},
     "pretend_gpu": {"resources": {"CPU": 1, "GPU": 1, "accelerator_type:L4": 1, **MEMORY}, "max_workers": 1},
 }
@@ -62,7 +63,7 @@ def _config(gcs_address, head_id):
         "max_workers": 3,
         "idle_timeout_minutes": 0.2,
         "provider": {**provider, "head_node_id": head_id, **dict.fromkeys(switches, True)},
-        "head_node_type": "head",
+        "head_node_type": HEAD,
         "available_node_types": {name: {**kind, "node_config": {}} for name, kind in NODE_TYPES.items()},
         "auth": {},
         "docker": {},

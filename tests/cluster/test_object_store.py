@@ -46,6 +46,7 @@ def test_every_operation_waits_out_an_outage(services, folder, tmp_path):
     assert through_outage(storage.files, folder) == [weights]
     with storage.reader(weights) as file:
         assert through_outage(file.read) == content
+    assert storage.read_range(weights, 10, 500) == content[10:500]
     through_outage(storage.download, folder, tmp_path / "down")
     assert (tmp_path / "down" / "deep" / "weights").read_bytes() == content
     through_outage(storage.remove, folder)

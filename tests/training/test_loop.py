@@ -71,7 +71,7 @@ def test_the_stored_loss_curve(tmp_path):
     ranges = {"prompt_ids": 64, "chosen_ids": 64, "rejected_ids": 64, "chosen_diff": 2, "rejected_diff": 2}
     rows = [{name: generator.randint(top, size=n) for name, top in ranges.items()} for n in range(3, 15)]
     result = train(make_run(tmp_path, str(tmp_path / "base"), rows, held_out=0, steps=8))
-    assert curve(result) == pytest.approx(STORED_CURVE, abs=1e-4), [round(x, 5) for x in curve(result)]
+    assert curve(result) == pytest.approx(STORED_CURVE, abs=1e-4), str([round(x, 5) for x in curve(result)])
 
 
 def test_every_step_has_its_metrics_and_the_first_loss_is_ln_2(unbroken):
