@@ -46,16 +46,19 @@ def _run_within(reference: str) -> str:
     manifest = storage.read_manifest(reference)
     if manifest is None or manifest.kind != "job":
         return reference
-    finished = [stage for stage in manifest.summary["stages"] if stage["summary"]]
+    # A run that failed counts too, or a sweep's only survivor would pass for the job's result.
     for kind in ("train", "sft"):
-        paths = {stage["path"]: stage["name"] for stage in finished if stage["kind"] == kind}
-        if len(paths) == 1:
-            return storage.join(reference, *paths)
-        if any(stage["kind"] == kind for stage in manifest.summary["stages"]):
-            listed = "; ".join(
-                f"{storage.join(reference, path)} is {paths[path]}" for path in list(paths)[:8]
+        runs = [stage for stage in manifest.summary["stages"] if stage["kind"] == kind]
+        finished = [run for run in runs if run["summary"]]
+        if len(runs) == len(finished) == 1:
+            return storage.join(reference, runs[0]["path"])
+        if runs:
+            listed = "".join(
+                f" {run['name']} is {storage.join(reference, run['path'])}." for run in finished[:8]
             )
-            raise UserError(f"The job at {reference} has {len(paths)} finished models. Name one. {listed}")
+            advice = "Name one." if finished else "Run it again to finish it."
+            count = f"{len(finished)} of {len(runs)} {kind} runs"
+            raise UserError(f"The job at {reference} has finished {count}. {advice}{listed}")
     return reference
 
 

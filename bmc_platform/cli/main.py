@@ -37,6 +37,11 @@ def dispatch(words: Sequence[str]) -> int:
     except (UserError, StageError) as error:
         print(f"bmc: {error}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
+    except BrokenPipeError:  # as under `bmc logs ID | head`
+        return 1
+    except OSError as error:  # a full disk, say
+        print(f"bmc: {error}", file=sys.stderr)
+        return 1
     except (KeyboardInterrupt, Stopped):
         print("bmc: Stopped. The same command carries on from what was saved.", file=sys.stderr, flush=True)
         return INTERRUPTED

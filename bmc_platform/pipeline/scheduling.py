@@ -110,7 +110,7 @@ def _run(item: _Ready, plan: Plan, around: Surroundings) -> None:
         )
     except Exception as error:
         around.check_stop()
-        expected = isinstance(error, UserError | StageError)
+        expected = isinstance(error, UserError | StageError | OSError)
         say(f"{name} failed: {error if expected else traceback.format_exc()}")
         outcome.error, outcome.status = error, "failed"
     else:

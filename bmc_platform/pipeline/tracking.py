@@ -4,7 +4,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
@@ -131,12 +131,16 @@ class Run:
 
     def log_metrics(self, metrics: Mapping[str, float], step: int) -> None:
         self.open()
+        self._queue(_numbers(metrics), step)
+
+    def _queue(self, numbers: Iterable[tuple[str, float]], step: int) -> Future[None]:
         with self._queueing:
-            for key, value in _numbers(metrics):
+            for key, value in numbers:
                 if step not in (steps := self._logged.setdefault(key, set())):
                     steps.add(step)
                     self._waiting.append((key, value, int(time.time() * 1000), step))
             self._last_write = self._writer.submit(self._write)
+            return self._last_write
 
     def _write(self) -> None:
         from mlflow.entities import Metric
@@ -151,10 +155,8 @@ class Run:
     def finish(self, summary: Mapping[str, Any], status: str = "FINISHED") -> None:
         """Record the summary, whose numbers become metrics: `gsm8k/score`, `statuses/accepted`."""
         run_id = self.open()
-        numbers = dict(_numbers({**summary, "results": None, **summary.get("results", {})}))
-        self.log_metrics({key: value for key, value in numbers.items() if key not in self._logged}, 0)
-        assert self._last_write is not None
-        self._last_write.result()
+        numbers = [*_numbers({**summary, "results": None}), *_numbers(summary.get("results", {}))]
+        self._queue([(key, value) for key, value in numbers if key not in self._logged], 0).result()
         _patiently(lambda: self._client.log_dict(run_id, dict(summary), "summary.json"))
         _patiently(lambda: self._client.set_terminated(run_id, status))
         self._writer.shutdown()

@@ -5,9 +5,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import yaml
 
-from bmc_platform import run_job, storage
+from bmc_platform import UserError, models, run_job, storage
 from tests.bridging import server
 from tests.support import tiny
 
@@ -103,3 +104,14 @@ assert not {"torch", "ray", "mlflow"} & sys.modules.keys()
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert result.returncode == 0 and result.stdout.count("reused") == 2, result.stderr
+
+
+@pytest.mark.parametrize("other", [{}, {"loss": 0.5}])
+def test_a_job_with_two_runs_does_not_stand_for_either_model(tmp_path, other):
+    runs = [
+        {"name": "train[method=dpo]", "kind": "train", "path": "stages/a", "summary": {"loss": 0.6}},
+        {"name": "train[method=dpo-bmc]", "kind": "train", "path": "stages/b", "summary": other},
+    ]
+    storage.write_manifest(str(tmp_path), storage.Manifest("job", "k", "k", "", summary={"stages": runs}))
+    with pytest.raises(UserError, match=r"Name one\. train\[method=dpo\] is .*stages/a"):
+        models.pin(str(tmp_path))
