@@ -10,12 +10,13 @@ from pathlib import Path
 
 from bmc_platform import storage
 from bmc_platform.errors import StageError
-from bmc_platform.outages import patient
+from bmc_platform.outages import http_status, patient
 
 POLL_SECONDS = 0.2
 RENEW_SECONDS = 5
 LEASE_POLL_SECONDS = 1
 LEASE_POLLS = 45  # that find it unchanged, before the holder is taken for dead
+TAKEN = (409, 412)  # how stores say that the object exists, or is being created
 
 
 def lock(uri: str, on_wait: Callable[[], None] = lambda: None) -> AbstractContextManager[None]:
@@ -45,7 +46,7 @@ def _file_lock(uri: str, on_wait: Callable[[], None]) -> Iterator[None]:
 
 @patient
 def _read(uri: str) -> str | None:
-    fs, path = storage.filesystem(uri)
+    fs, path = storage.filesystem(uri, writing=True)
     try:
         return fs.cat_file(path).decode()
     except FileNotFoundError:
@@ -55,12 +56,11 @@ def _read(uri: str) -> str | None:
 @patient
 def _create(uri: str, content: str) -> bool:
     """Whether the object is ours, also when the answer to an earlier attempt was lost."""
-    fs, path = storage.filesystem(uri)
+    fs, path = storage.filesystem(uri, writing=True)
     try:
         fs.pipe_file(path, content.encode(), mode="create")
-    except OSError:
-        # Stores differ in how they say that the object exists.
-        if _read(uri) is None:
+    except OSError as error:
+        if not (isinstance(error, FileExistsError) or http_status(error) in TAKEN):
             raise
     return _read(uri) == content
 

@@ -5,7 +5,7 @@ import functools
 import os
 import time
 from collections.abc import Callable
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from bmc_platform.errors import StageError, UserError
 
@@ -34,19 +34,26 @@ def _classes(error: BaseException) -> set[str]:
     return {kind.__name__ for kind in type(error).__mro__}
 
 
-def _http_status(error: BaseException) -> int:
+def _s3_answer(error: BaseException) -> dict[str, Any]:
     response = getattr(error.__cause__, "response", None)
-    if isinstance(response, dict):
-        return response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-    code = getattr(error, "code", 0)
-    return code if isinstance(code, int) else 0
+    return response if isinstance(response, dict) else {}
+
+
+def http_status(error: BaseException) -> int:
+    status = _s3_answer(error).get("ResponseMetadata", {}).get("HTTPStatusCode") or getattr(error, "code", 0)
+    return status if isinstance(status, int) else 0
+
+
+def _is_bad_bucket(error: BaseException) -> bool:
+    code = _s3_answer(error).get("Error", {}).get("Code")
+    return code in ("NoSuchBucket", "InvalidBucketName") or "ParamValidationError" in _classes(error)
 
 
 def is_outage(error: BaseException) -> bool:
     return (
         bool(_classes(error) & OUTAGES)
         or getattr(error, "errno", None) in SERVER_BUSY
-        or _http_status(error) in (408, 429, 500, 502, 503, 504)
+        or http_status(error) in (408, 429, 500, 502, 503, 504)
     )
 
 
@@ -78,11 +85,14 @@ def patiently(uri: str, operation: Callable[[], T]) -> T:
                 f"({type(error).__name__}). Check its endpoint and the network, then run the command "
                 "again to resume."
             ) from error
-        if _classes(error) & REFUSALS or _http_status(error) in (401, 403):
+        if _classes(error) & REFUSALS or http_status(error) in (401, 403):
             raise UserError(
                 f"No access to {uri} ({error}). Set the store's credentials (AWS_ACCESS_KEY_ID and "
                 "AWS_SECRET_ACCESS_KEY, or GOOGLE_APPLICATION_CREDENTIALS), or give this machine a role."
             ) from error
+        if _is_bad_bucket(error):
+            bucket = "/".join(uri.split("/")[:3])
+            raise UserError(f"There is no bucket {bucket}. Check its name, or create it first.") from error
         raise
 
 

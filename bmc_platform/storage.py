@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import tempfile
 import uuid
@@ -17,6 +18,10 @@ from bmc_platform.outages import patient, patiently
 MANIFEST_FORMAT = 1
 MANIFEST = "manifest.json"
 CLAIM = "started.json"  # says which stage an unfinished output belongs to
+# A password or token before the host, or the signature of a shared link.
+CREDENTIALS = re.compile(
+    r"://[^/]*:[^/]*@|^https?://[^/]*@|[?&][\w-]*(sig|signature|token|key|secret|password)=", re.IGNORECASE
+)
 
 
 def is_local(uri: str) -> bool:
@@ -26,8 +31,15 @@ def is_local(uri: str) -> bool:
 def absolute(uri: str | Path) -> str:
     """A form that means the same in every working directory."""
     uri = str(uri)
+    if re.match(r"(s3|gs|gcs):/", uri) and is_local(uri):
+        raise UserError(f"{uri} lacks a slash. Write {uri.replace(':/', '://', 1)}.")
     if is_local(uri):
         return os.path.abspath(os.path.expanduser(uri.removeprefix("file://")))
+    if CREDENTIALS.search(uri):
+        raise UserError(
+            "A URI is recorded with the results, so it cannot hold a password or a signature. "
+            "Download the file first, or give the store's credentials in the environment."
+        )
     return uri.rstrip("/")
 
 
@@ -43,15 +55,18 @@ def name(uri: str) -> str:
     return uri.rstrip("/").rpartition("/")[2]
 
 
-def filesystem(uri: str) -> tuple[Any, str]:
+def filesystem(uri: str, *, writing: bool = False) -> tuple[Any, str]:
     """The fsspec file system of a URI, and the path within it."""
-    from fsspec.core import url_to_fs
+    import fsspec
 
+    location = absolute(uri)
     if is_local(uri):
-        return url_to_fs(absolute(uri), auto_mkdir=True)
+        return fsspec.filesystem("file", auto_mkdir=True), location
+    if writing and uri.startswith(("http://", "https://")):
+        raise UserError(f"Cannot write to the web address {parent(uri)}. Give a folder, s3://... or gs://...")
     try:
         # Other processes write here too, so a remembered listing would go stale.
-        return url_to_fs(uri, use_listings_cache=False)
+        return fsspec.url_to_fs(uri, use_listings_cache=False)
     except (ImportError, ValueError) as error:
         raise UserError(f"Cannot open {uri}: {error}. The s3 and gcs extras add those stores.") from None
 
@@ -99,13 +114,31 @@ def files(uri: str) -> list[str]:
     kind = _kind(uri)
     if kind == "file":
         found = [path]
-    elif kind == "directory":
-        # `find` takes a link to a file for neither file nor folder, and may list an empty folder.
-        listed = fs.find(path, detail=True).items()
+    elif kind and is_local(uri):
+        found = list(_walk(path))
+    elif kind:
+        listed = fs.find(path, detail=True).items()  # with the markers of empty folders
         found = [entry for entry, details in listed if details["type"] != "directory" and entry[-1] != "/"]
     else:
         found = [match for match in fs.glob(path) if _kind(fs.unstrip_protocol(match)) == "file"]
     return sorted(match if is_local(uri) else fs.unstrip_protocol(match) for match in found)
+
+
+def _walk(top: str) -> Iterator[str]:
+    """Through links too, but each folder once."""
+    seen = set()
+    for folder, subfolders, names in os.walk(top, onerror=_refuse_if_closed, followlinks=True):
+        subfolders.sort()
+        if (real := os.path.realpath(folder)) in seen:
+            subfolders.clear()
+        else:
+            seen.add(real)
+            yield from (os.path.join(folder, name) for name in names)
+
+
+def _refuse_if_closed(error: OSError) -> None:
+    if isinstance(error, PermissionError):
+        raise UserError(f"Cannot read {error.filename}: {error.strerror}. Open it to this user, or move it.")
 
 
 @patient
@@ -113,7 +146,7 @@ def remove(uri: str) -> None:
     """Remove a file or a folder, if it exists."""
     fs, path = filesystem(uri)
     kind = _kind(uri)
-    if kind == "file":
+    if kind == "file" or (is_local(uri) and os.path.islink(path)):
         fs.rm_file(path)
     elif kind and is_local(uri):
         shutil.rmtree(path)
@@ -151,6 +184,11 @@ def writer(uri: str) -> Iterator[IO[bytes]]:
             upload(Path(spool.name), uri)
         return
     target = Path(absolute(uri))
+    if target.is_fifo() or target.is_char_device():  # such as /dev/stdout, which must not be replaced
+        with target.open("wb") as file:
+            yield file
+        return
+    target = target.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
@@ -196,7 +234,7 @@ def upload(source: Path, uri: str) -> None:
 
 @patient
 def _put(uri: str, file: Path) -> None:
-    fs, path = filesystem(uri)
+    fs, path = filesystem(uri, writing=True)
     fs.put_file(str(file), path)
 
 
@@ -226,9 +264,14 @@ def local_view(uri: str) -> Iterator[Path]:
 
 
 def home() -> Path:
-    """This user's own folder: the MLflow store, the Ray token and downloads."""
+    """This user's own folder: the MLflow store and downloads."""
     folder = Path(absolute(os.environ.get("BMC_HOME") or "~/.bmc"))
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(
+            f"Cannot create {folder}: {error.strerror}. Set BMC_HOME to another folder."
+        ) from None
     return folder
 
 
@@ -273,7 +316,10 @@ def read_manifest(uri: str) -> Manifest | None:
     if not (isinstance(stored, dict) and {"format", "kind", "key"} <= stored.keys()):
         return None  # some other program's file of the same name
     check_format(location, stored["format"], MANIFEST_FORMAT)
-    return Manifest(**stored)
+    try:
+        return Manifest(**stored)
+    except TypeError:
+        raise UserError(f"{location} is damaged (wrong fields). Restore it, or remove {uri}.") from None
 
 
 def write_manifest(uri: str, manifest: Manifest) -> None:

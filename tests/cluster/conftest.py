@@ -1,7 +1,6 @@
 import subprocess
 
 import pytest
-import yaml
 
 from tests.bridging import server as editor
 from tests.cluster import job, servers
@@ -36,10 +35,8 @@ def job_file(tmp_path_factory, tiny_model):
 def unbroken(job_file, tmp_path_factory):
     """The job's results on one worker and a local disk, with nothing going wrong."""
     out = tmp_path_factory.mktemp("unbroken") / "out"
-    short = yaml.safe_load(job_file.read_text())
-    del short["stages"]["eval"]
-    job_file.with_name("short.yaml").write_text(yaml.safe_dump(short))
     environment = clean_environment(EDITOR_KEY=job.API_KEY)
     environment.pop("MLFLOW_TRACKING_URI", None)
-    subprocess.run([*BMC, "run", job_file.with_name("short.yaml"), "--out", out], env=environment, check=True)
+    command = [*BMC, "run", job_file.with_name("unscored.yaml"), "--out", out]
+    subprocess.run(command, env=environment, check=True)
     return job.results(str(out))

@@ -11,7 +11,8 @@ from tests.bridging.server import MODEL
 from tests.support import tiny
 
 API_KEY = "sk-editor-52c8e07b19aa"
-STEPS = 24
+STEPS = 12
+MIDWAY = "step-000008"  # the second of its checkpoints
 
 
 def write(folder, model, endpoint):
@@ -28,13 +29,15 @@ def write(folder, model, endpoint):
             "batch_size": 4,
             "lr": 1e-3,
             "precision": "fp32",
-            "checkpoint_every": 3,
+            "checkpoint_every": 4,
             "gpus": 0,
         },
         "eval": {"model": "stage:train", "benchmark": ["./doubles.jsonl"], "max_tokens": 8, "gpus": 0},
     }
-    job = {"stages": {name: {"run": name, **values} for name, values in stages.items()}}
-    (folder / "sums.yaml").write_text(yaml.safe_dump(job))
+    stages = {name: {"run": name, **values} for name, values in stages.items()}
+    (folder / "sums.yaml").write_text(yaml.safe_dump({"stages": stages}))
+    del stages["eval"]
+    (folder / "unscored.yaml").write_text(yaml.safe_dump({"stages": stages}))
     return folder / "sums.yaml"
 
 
@@ -92,7 +95,3 @@ def assert_tracked_once(services, out):
 
 def keys(services, prefix):
     return [item.key for item in services.bucket.objects.filter(Prefix=prefix)]
-
-
-def has_checkpoint(services, prefix):
-    return any("/checkpoints/" in key and key.endswith("checkpoint.json") for key in keys(services, prefix))

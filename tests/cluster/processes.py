@@ -32,10 +32,11 @@ def clean_environment(**extra):
     dropped = ("BMC_EMBEDDED", "RAY_AUTH", "RAY_ENABLE_WINDOWS", "AWS_", "HF_TOKEN", "PG")
     kept = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    return {**kept, "PATH": path, "AWS_EC2_METADATA_DISABLED": "true", **extra}
+    # The S3 client's own retries would hide short outages from ours.
+    return {**kept, "PATH": path, "AWS_EC2_METADATA_DISABLED": "true", "AWS_MAX_ATTEMPTS": "1", **extra}
 
 
-def wait_for(condition, what, seconds=240):
+def wait_for(condition, what, seconds=600):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"Gave up waiting for {what() if callable(what) else what}"

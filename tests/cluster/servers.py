@@ -25,7 +25,7 @@ class Relay:
 
     def __init__(self, target):
         self.target, self.is_cut, self.dropped = target, False, 0
-        self._open = set()
+        self._open, self._trigger = set(), None
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
         self.url = f"http://127.0.0.1:{self.port}"
@@ -51,10 +51,13 @@ class Relay:
                 answers.join()
                 self._open.discard(client)
 
-    @staticmethod
-    def _copy(source, sink):
+    def _copy(self, source, sink):
         with suppress(OSError):
             while data := source.recv(1 << 16):
+                if (trigger := self._trigger) and trigger in data:
+                    self._cut_now()
+                if self.is_cut:
+                    break
                 sink.sendall(data)
         with suppress(OSError):
             sink.shutdown(socket.SHUT_RDWR)
@@ -64,14 +67,20 @@ class Relay:
             with suppress(OSError):
                 end.shutdown(socket.SHUT_RDWR)
 
-    @contextmanager
-    def cut(self):
-        self.is_cut, self.dropped = True, 0
+    def _cut_now(self):
+        self.is_cut = True
         self._drop(list(self._open))
+
+    @contextmanager
+    def cut(self, at=None):
+        """From now, or from when the text `at` is first sent."""
+        self._trigger, self.dropped = at and at.encode(), 0
+        if not at:
+            self._cut_now()
         try:
             yield self
         finally:
-            self.is_cut = False
+            self._trigger, self.is_cut = None, False
 
     def close(self):
         self._drop([self._listener, *self._open])

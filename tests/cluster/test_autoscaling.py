@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -47,22 +48,20 @@ def test_a_job_outlives_its_client_and_a_killed_node(bmc, cluster, user, service
     out = f"s3://{services.bucket.name}/killed"
     # Each training worker needs a whole node.
     submit = ["submit", job_file, "train.workers=2", "train.cpus=2", "--address", cluster.url, "--out", out]
-    job_id = json.loads(subprocess.check_output([*BMC, *submit, "--json"]))["id"]
+    with services.s3.cut(at=job.MIDWAY) as s3:  # training cannot get past this before the kill
+        job_id = json.loads(subprocess.check_output([*BMC, *submit, "--json"]))["id"]
 
-    def log():
-        return bmc("logs", job_id).out
+        def has_ended():
+            time.sleep(1)
+            return cluster.get(f"api/jobs/{job_id}").json()["status"] not in ("PENDING", "RUNNING")
 
-    def has_ended():
-        return json.loads(bmc("status", job_id, "--json").out)["status"] not in ("pending", "running")
-
-    wait_for(lambda: job.has_checkpoint(services, "killed/") or has_ended(), log)
-    assert not has_ended(), log()
-    with services.s3.cut():  # training cannot pass its next checkpoint, and so cannot end before the kill
+        wait_for(lambda: s3.is_cut or has_ended(), lambda: bmc("logs", job_id).out)
+        assert s3.is_cut, bmc("logs", job_id).out
         trainers = [node for node in cluster.workers() if "GPU" not in " ".join(node.cmdline())]
         assert len(trainers) == 2
         cluster.kill(trainers[0])
     followed = bmc("logs", job_id, "--follow", "--json")
-    assert followed.json["status"] == "succeeded"
+    assert followed.json["status"] == bmc("status", job_id, "--json").json["status"] == "succeeded"
     assert "Waiting for the cluster to add nodes" in followed.err and "A worker was lost" in followed.err
 
     job.assert_same(job.results(out), unbroken)

@@ -77,6 +77,13 @@ def test_wrong_credentials_name_the_cure(folder, monkeypatch):
     assert "not-the-secret" not in str(refusal.value)
 
 
+@pytest.mark.parametrize("bucket", ["s3://no-such-bucket", "s3://no bucket"])
+def test_a_mistyped_bucket_is_named(bmc, services, tiny_model, pairs_file, bucket):
+    words = ["--data", pairs_file, "--model", tiny_model, "--method", "dpo", "--out", f"{bucket}/run"]
+    outcome = bmc("train", *words)
+    assert (outcome.status, outcome.err.count("\n")) == (2, 1) and f"no bucket {bucket}." in outcome.err
+
+
 def test_a_dead_holders_lock_goes_to_one_waiter_at_a_time(folder, monkeypatch):
     monkeypatch.setattr(locks, "LEASE_POLL_SECONDS", 0.02)
     monkeypatch.setattr(locks, "LEASE_POLLS", 60)

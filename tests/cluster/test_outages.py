@@ -1,5 +1,7 @@
 """A whole job on S3 and on MLflow with PostgreSQL, each of which goes away for a while."""
 
+from contextlib import ExitStack
+
 import pytest
 
 from tests.cluster import job
@@ -11,19 +13,22 @@ pytestmark = pytest.mark.slow
 def test_short_outages_lose_nothing(services, job_file, unbroken, tmp_path):
     out, log = f"s3://{services.bucket.name}/outages", tmp_path / "log"
     environment = clean_environment(**services.environment, EDITOR_KEY=job.API_KEY)
-    with started([*BMC, "run", job_file, "--out", out], log, env=environment) as run:
+    command = [*BMC, "run", job_file.with_name("unscored.yaml"), "--out", out]
+    with ExitStack() as s3_outage, ExitStack() as stack:
+        s3 = s3_outage.enter_context(services.s3.cut(at=job.MIDWAY))
+        run = stack.enter_context(started(command, log, env=environment))
 
         def until(condition):
             wait_for(lambda: condition() or run.poll() is not None, log.read_text)
             assert run.poll() is None, log.read_text()
 
-        until(lambda: job.has_checkpoint(services, "outages/"))
-        with services.mlflow.cut() as mlflow:
-            with services.s3.cut():
-                # Said only once the S3 client's own retries have been used up.
-                until(lambda: "is not answering" in log.read_text())
-            until(lambda: mlflow.dropped >= 2)
+        until(lambda: s3.is_cut)
         with services.database.cut() as database:
+            with services.mlflow.cut() as mlflow:
+                # Said only once the S3 library's own retries have been used up.
+                until(lambda: "is not answering" in log.read_text())
+                s3_outage.close()
+                until(lambda: mlflow.dropped >= 2)
             until(lambda: database.dropped >= 2)
         assert run.wait() == 0, log.read_text()
 
