@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from bmc_platform.generation import engine_model
-from bmc_platform.generation.engine_answer import Answer, OnText
+from bmc_platform.generation.engine_answer import LONGEST_DRAFT, Answer, OnText
 from bmc_platform.generation.engine_attention import BLOCK, Cache, Piece
 from bmc_platform.generation.engine_types import Request, Result, context_length, refusal
 
@@ -168,7 +168,8 @@ class Engine:
             answer.start_from(donor, answer.blocks_in_common(donor))
             self._users[answer.blocks] += 1
             # Those already running must keep room to grow, or they would only push this one out again.
-            if not self._cache or self._reserve(answer, len(answer.ids), spare=len(self._running)):
+            first_turn = min(len(answer.ids) + LONGEST_DRAFT, answer.limit)
+            if not self._cache or self._reserve(answer, first_turn, spare=len(self._running)):
                 self._running.append(answer)
                 queue.append(answer)
                 return True

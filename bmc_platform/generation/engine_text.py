@@ -16,6 +16,9 @@ class TextStream:
         self._tokenizer, self._stops = tokenizer, [stop for stop in stops if stop]
         self._longest_stop = max(map(len, self._stops), default=0)
         self._context = list(before[-CONTEXT_TOKENS:])
+        # After the tail of a character, SentencePiece would spoil every byte that follows.
+        while self._context and self._spell(self._context).startswith("\ufffd"):
+            del self._context[0]
         self._pending: list[int] = []
         self._taken = 0
 
@@ -35,13 +38,13 @@ class TextStream:
         new, self._taken = self.text[self._taken : end], end
         return new
 
+    def _spell(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
     def _decode(self, final: bool) -> None:
         if self.stopped or not self._pending:
             return
-        known, whole = (
-            self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-            for ids in (self._context, self._context + self._pending)
-        )
+        known, whole = self._spell(self._context), self._spell(self._context + self._pending)
         if whole.endswith("\ufffd") and not final:
             return
         new = whole[len(known) :] if whole.startswith(known) else whole[len(known.rstrip("\ufffd")) :]

@@ -7,6 +7,7 @@ import time
 from collections.abc import AsyncIterator, Mapping
 from functools import partial
 from typing import Any
+from urllib.parse import urlsplit
 
 from ray.exceptions import RayActorError, RayError
 from ray.serve.exceptions import BackPressureError, RayServeException
@@ -32,8 +33,7 @@ def build_api(handles: Mapping[str, DeploymentHandle], api_key: str | None) -> S
             scheme, _, given = request.headers.get("authorization", "").partition(" ")
             if scheme.lower() != "bearer" or not hmac.compare_digest(given.encode(), api_key.encode()):
                 raise ApiError(401, "Send the server's API key as a bearer token.", "invalid_api_key")
-        elif not is_loopback(request.url.hostname):
-            # A web page can reach loopback by pointing its own name at it.
+        elif not _is_local(request):
             raise ApiError(403, "Without an API key this server answers only to localhost. Give it a key.")
 
     def card(name: str) -> dict[str, Any]:
@@ -56,6 +56,8 @@ def build_api(handles: Mapping[str, DeploymentHandle], api_key: str | None) -> S
         try:
             await asyncio.wait([answer, left], return_when=asyncio.FIRST_COMPLETED)
             return answer.result() if answer.done() else Response(status_code=499)
+        except asyncio.CancelledError:
+            raise ApiError(503, "The server is stopping.") from None
         finally:
             answer.cancel()
             left.cancel()
@@ -69,6 +71,15 @@ def build_api(handles: Mapping[str, DeploymentHandle], api_key: str | None) -> S
     ]
     faults = (ApiError, HTTPException, ClientDisconnect, RayError, RayServeException, Exception)
     return Starlette(routes=routes, exception_handlers=dict.fromkeys(faults, _error_response))
+
+
+def _is_local(request: Request) -> bool:
+    """Any web page can post to loopback, and can read from it by pointing its own name there."""
+    host = "//" + request.headers.get("host", "localhost")
+    try:
+        return all(is_loopback(urlsplit(url).hostname) for url in (host, request.headers.get("origin", host)))
+    except ValueError:
+        return False
 
 
 async def _read(request: Request) -> bytearray:

@@ -1,7 +1,8 @@
 """The requests that the server accepts, its limits, and its errors in OpenAI's format."""
 
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic_core import from_json
@@ -11,6 +12,7 @@ MOST_MESSAGES = 1024
 MOST_CHOICES = 256  # prompts times n
 MOST_STOPS, LONGEST_STOP = 32, 256
 MOST_TOP_LOGPROBS = 20
+MOST_SCORES = 2**20  # log-probabilities in one reply, which is built in memory
 MOST_WAITING = 1024  # requests for one model that no worker has taken yet
 
 # Clients send these to say that they do not want the feature.
@@ -21,6 +23,7 @@ NEUTRAL = {
     "tools": [],
     "tool_choice": "none",
 }
+MESSAGE_KEYS = ("role", "content", "name", "reasoning_content", "reasoning", "tool_calls", "tool_call_id")
 
 Stop = Annotated[str, Field(max_length=LONGEST_STOP)]
 Ids = Annotated[list[int], Field(fail_fast=True)]
@@ -42,12 +45,20 @@ class ApiError(Exception):
         return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
 
 
+def _refuse_unknown(keys: Iterable[str], known: Collection[str], within: str = "") -> None:
+    for key in keys:
+        if key not in known:
+            message = f"'{within}{key[:80]}' is not supported. These are: {', '.join(known)}."
+            raise ApiError(400, message, "unsupported_parameter", within + key[:80])
+
+
 class _Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
 
 class StreamOptions(_Strict):
-    include_usage: bool = False
+    include_usage: bool | None = None
+    include_obfuscation: Literal[False] | None = None
 
 
 class Body(_Strict):
@@ -88,14 +99,13 @@ class Body(_Strict):
         if not isinstance(given, dict):
             raise ApiError(400, "The body must be a JSON object.")
         given = {key: value for key, value in given.items() if value not in (None, NEUTRAL.get(key))}
-        if (unknown := next((key[:80] for key in given if key not in cls.model_fields), None)) is not None:
-            message = f"'{unknown}' is not supported. These are: {', '.join(cls.model_fields)}."
-            raise ApiError(400, message, "unsupported_parameter", unknown)
+        _refuse_unknown(given, cls.model_fields)
         try:
             return cls.model_validate(given)
         except ValidationError as error:
             problem = error.errors(include_input=False)[0]
-            param = str(problem["loc"][0]) if problem["loc"] else None
+            path = problem["loc"][: 2 if problem["loc"][:1] == ("stream_options",) else 1]
+            param = ".".join(map(str, path))[:80] or None
             reason = problem["msg"].removeprefix("Value error, ")
             raise ApiError(400, f"{param}: {reason}." if param else f"{reason}.", param=param) from None
 
@@ -114,14 +124,20 @@ class ChatBody(Body):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        for message in self.messages:
+            # A reply that is sent back as it came has empty fields, which ask for nothing.
+            _refuse_unknown((key for key, value in message.items() if value), MESSAGE_KEYS, "messages.")
         if self.top_logprobs and not self.logprobs:
             raise ValueError("top_logprobs needs logprobs to be true")
         if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
             raise ValueError("give max_tokens or max_completion_tokens, not both")
         if self.add_generation_prompt == self.continue_final_message:
             raise ValueError("add_generation_prompt must be the opposite of continue_final_message")
-        if self.continue_final_message and self.messages[-1].get("role") != "assistant":
-            raise ValueError("continue_final_message needs the last message to be the assistant's")
+        opened = len(self.messages) > 1 and self.messages[-1].get("role") == "assistant"
+        if self.continue_final_message and not opened:
+            raise ValueError(
+                "continue_final_message needs a prompt, and the last message to be the assistant's"
+            )
         return self
 
 

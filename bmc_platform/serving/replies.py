@@ -1,5 +1,6 @@
 """An engine's results as OpenAI's completions, chat completions and their chunks."""
 
+import re
 import time
 import uuid
 from collections import Counter
@@ -19,13 +20,33 @@ class Speller:
         self._tokenizer = tokenizer
         # SentencePiece shows a token's leading space only after another token.
         self._anchor = tokenizer.encode("a", add_special_tokens=False)
-        self.token = cache(self._token)
+        self.utf8, self.token = cache(self._utf8), cache(self._token)
 
     def text(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
 
+    def _utf8(self, token: int) -> bytes:
+        from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+        text = self.text([*self._anchor, token]).removeprefix(self.text(self._anchor))
+        if "\ufffd" in text:  # a part of a character, whose bytes only its name in the vocabulary shows
+            name = self._tokenizer.convert_ids_to_tokens(token)
+            if byte := re.fullmatch("<0x(..)>", name):
+                return bytes.fromhex(byte[1])
+            values = {letter: value for value, letter in bytes_to_unicode().items()}
+            if values.keys() >= set(name):
+                return bytes(values[letter] for letter in name)
+        return text.encode()
+
     def _token(self, token: int) -> str:
-        return self.text([*self._anchor, token]).removeprefix(self.text(self._anchor))
+        try:
+            return self.utf8(token).decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.utf8(token))
+
+    def characters(self, token: int) -> int:
+        """How many begin in the token."""
+        return sum(byte & 0xC0 != 0x80 for byte in self.utf8(token))
 
 
 class Reply:
@@ -92,8 +113,7 @@ class Reply:
 
     def _chat_score(self, score: Score) -> Json:
         def entry(token: int, logprob: float) -> Json:
-            text = self._speller.token(token)
-            utf8 = None if "\ufffd" in text else list(text.encode())  # a part of a character has no text
+            text, utf8 = self._speller.token(token), list(self._speller.utf8(token))
             return {"token": text, "logprob": max(logprob, IMPOSSIBLE), "bytes": utf8}
 
         return entry(score.token_id, score.logprob) | {"top_logprobs": [entry(*top) for top in score.top]}
@@ -108,7 +128,7 @@ class Reply:
             columns["token_logprobs"].append(max(score.logprob, IMPOSSIBLE))
             columns["top_logprobs"].append(top)
             columns["text_offset"].append(self._offsets[index])
-            self._offsets[index] += len(text)
+            self._offsets[index] += self._speller.characters(score.token_id)
         if self._requests[index].prompt_logprobs is not None:
             columns["token_logprobs"][0] = columns["top_logprobs"][0] = None  # nothing predicts the first
         return columns

@@ -3,6 +3,8 @@
 import random
 
 import torch
+from tokenizers import Tokenizer, decoders, models
+from transformers import PreTrainedTokenizerFast
 
 
 @torch.inference_mode()
@@ -29,3 +31,11 @@ def prompts(count, seed=0, vocabulary=300):
     opening = tokens(70)
     lengths = [1, 2, 16, 17, 31, 32, 33, 90]
     return [opening * (index % 2) + tokens(generator.choice(lengths)) for index in range(count)]
+
+
+def byte_fallback_tokenizer():
+    """As in Llama 2 and Mistral, a character outside the vocabulary is one token for each byte."""
+    names = ["a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    tokenizer = Tokenizer(models.BPE({name: at for at, name in enumerate(names)}, [], byte_fallback=True))
+    tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer)

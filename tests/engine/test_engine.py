@@ -173,6 +173,12 @@ def test_answers_take_turns_when_memory_is_short(tiny_model, tokenizer, engine):
     assert oversized.finish_reason == "too_long"
 
 
+def test_an_answer_that_outgrows_memory_with_a_draft_ends(tiny_model, tokenizer):
+    with Engine(tiny_model, tokenizer, stop_ids=(), device="cpu", cache_tokens=100) as small:
+        result = small.submit(Request([5, 6, 7], 500, logit_bias={9: 100})).result(timeout=120)
+    assert result.finish_reason == "too_long"
+
+
 def test_diverged_weights_give_an_error_and_no_text(tiny_model, tokenizer, tmp_path):
     broken = AutoModelForCausalLM.from_pretrained(tiny_model)
     broken.model.norm.weight.data.fill_(torch.nan)

@@ -7,6 +7,7 @@ from transformers import PreTrainedTokenizerFast
 
 from bmc_platform.generation.engine_answer import sample
 from bmc_platform.generation.engine_text import TextStream
+from tests.engine.oracle import byte_fallback_tokenizer
 from tests.support import tiny
 
 TOKENIZER = tiny.make_tokenizer()
@@ -31,6 +32,14 @@ def test_a_sentencepiece_continuation_keeps_its_spaces():
     for token in (1, 2, 0):
         stream.add(token)
     assert stream.text == " two one"
+
+
+def test_characters_spelt_in_bytes_survive_the_end_of_the_prompt():
+    tokenizer = byte_fallback_tokenizer()
+    stream = TextStream(tokenizer, before=tokenizer.encode("猫猫"))
+    for token in tokenizer.encode("犬🙂"):
+        stream.add(token)
+    assert stream.text == "犬🙂"
 
 
 @pytest.mark.parametrize(

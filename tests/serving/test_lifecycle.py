@@ -89,10 +89,17 @@ def test_requests_outlive_a_killed_worker_and_wake_a_released_one(placement, tin
         choices = [answer.result().choices for answer in answers]
         assert choices[:4] == choices[4:]
 
+        # A worker is released only when it is idle, so these million tokens must go with their clients.
+        endless = long | {"max_tokens": 4000, "n": 256}
+        with ask(client, **endless, stream=True) as abandoned:
+            next(abandoned)
+        with pytest.raises(openai.APITimeoutError):
+            ask(client, **endless, timeout=1)
         wait_until(lambda: not replicas())
         assert ask(client, **long, seed=0).choices == choices[0]
-        with pytest.raises(openai.PermissionDeniedError):
-            ask(client, extra_headers={"Host": "example.com"})
+        for header in ({"Host": "example.com"}, {"Origin": "https://example.com"}, {"Origin": "null"}):
+            with pytest.raises(openai.PermissionDeniedError):
+                ask(client, extra_headers=header)
 
 
 @pytest.mark.slow

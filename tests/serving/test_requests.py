@@ -14,8 +14,11 @@ from bmc_platform.errors import UserError
 from bmc_platform.serving import command
 from bmc_platform.serving.prompting import Prompter
 from bmc_platform.serving.protocol import ApiError, ChatBody, CompletionBody
+from bmc_platform.serving.replies import Speller
 from bmc_platform.serving.settings import ServeSettings
+from tests.engine import oracle
 from tests.serving.support import QUESTION
+from tests.support import tiny
 
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
@@ -42,6 +45,8 @@ def prompter(tiny_model):
         (ChatBody, {"tools": [{"type": "function"}]}, "'tools' is not supported"),
         (ChatBody, {"echo": True}, "'echo' is not supported"),
         (ChatBody, {"": 1}, "is not supported"),
+        (ChatBody, {"messages": [QUESTION[0] | {"audio": {"id": "1"}}]}, "'messages.audio' is not supported"),
+        (ChatBody, {"stream": True, "stream_options": {"include_obfuscation": True}}, "include_obfuscation"),
         (ChatBody, {"temperature": "hot"}, "temperature"),
         (ChatBody, {"top_logprobs": 3}, "needs logprobs"),
         (ChatBody, {"max_tokens": 3, "max_completion_tokens": 4}, "not both"),
@@ -62,6 +67,7 @@ def test_what_is_not_honoured_is_refused(kind, options, said):
 
 def test_declining_a_feature_is_not_asking_for_it():
     assert parse(ChatBody, tools=[], stop=None, response_format={"type": "text"}) == parse(ChatBody)
+    assert parse(ChatBody, messages=[QUESTION[0] | {"refusal": None, "annotations": []}])
 
 
 @pytest.mark.parametrize(
@@ -88,6 +94,22 @@ def test_served_ids_are_the_trained_ids(tiny_model, template):
     messages = [{"role": "system", "content": "Be brief."}, *QUESTION]
     (request,) = prompter.requests(parse(ChatBody, messages=messages))
     assert request.prompt_ids == prompt_ids(load_tokenizer(str(tiny_model), template), messages)
+
+
+def test_a_reply_with_too_many_scores_is_refused(prompter):
+    options = {"prompt": [5] * 1000, "echo": True, "logprobs": 20, "max_tokens": 0}
+    assert len(prompter.requests(parse(CompletionBody, **options, n=40))) == 40
+    with pytest.raises(ApiError, match="log-probabilities"):
+        prompter.requests(parse(CompletionBody, **options, n=60))
+
+
+@pytest.mark.parametrize("make", [tiny.make_tokenizer, oracle.byte_fallback_tokenizer])
+def test_tokens_that_split_a_character_give_its_bytes(make):
+    tokenizer, text = make(), "a猫 é🙂\ufffda"
+    speller, ids = Speller(tokenizer), tokenizer.encode(text)
+    assert b"".join(map(speller.utf8, ids)) == text.encode()
+    assert sum(map(speller.characters, ids)) == len(text)
+    assert [speller.token(token) for token in ids[:2]] == ["a", "bytes:\\xe7"]
 
 
 def test_a_base_model_completes_and_says_how_to_chat(tiny_model, tmp_path):
