@@ -2,9 +2,13 @@
 
     python benchmarks/prepare.py ultrafeedback.jsonl
 
-The source is any file of pairs. Its rows are repeated up to each size, and every text gets its own
-number so that neither side can reuse a result. Each measurement has a fresh process and a fresh
-`datasets` cache, and covers loading the tokenizer, reading the file and writing the tokens, but not imports.
+The source is any file of pairs, and its rows are repeated up to each size. We encode each distinct word
+once, so plain repeats would flatter us: in every copy, each word that only one row has is spelt anew.
+
+TRL is tried with one process and with one for each core, and the faster goes on to the larger sizes. On
+strings it applies no template, which we always do. Each measurement has a fresh process and an empty cache.
+It covers loading the tokenizer, reading the file and writing the tokens, but not imports. Peak memory
+leaves out TRL's worker processes.
 """
 
 import argparse
@@ -15,32 +19,59 @@ import resource
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from itertools import cycle
+from functools import partial
+from itertools import islice
 from pathlib import Path
+from string import ascii_lowercase
 from types import SimpleNamespace
+from typing import NamedTuple
 
 from bmc_platform import models
 from bmc_platform.data.reading import read_pairs
-from bmc_platform.data.records import Message, Tally
+from bmc_platform.data.records import Tally
 from bmc_platform.data.settings import SourceSettings, TokenSettings
 from bmc_platform.environment import stay_quiet
 
 MAX_LENGTH = 2048
+ROLES = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
+SHAPES = ("messages", "strings")
+NEW_SPELLING = "\0"
 Work = Callable[[], int]  # gives the number of pairs
+Side = Callable[[Path, str, Path], Work]
 
 
-def write_pairs(source: str, count: int, path: Path, as_strings: bool) -> None:
-    def numbered(messages: list[Message], number: int) -> list[Message] | str:
-        turns = [message | {"content": f"{number}. {message['content']}"} for message in messages]
-        return turns[-1]["content"] if as_strings else turns
+class Result(NamedTuple):
+    pairs: int
+    seconds: float
+    cpu_seconds: float
+    peak_mib: float
 
-    pairs = read_pairs(SourceSettings(data=source), Tally())
+
+def marked_rows(source: str, most: int) -> list[dict[str, str]]:
+    """The source's last turns, with a mark after each word that no other row has."""
+    pairs = islice(read_pairs(SourceSettings(data=source), Tally()), most)
+    rows = [{part: getattr(pair, part)[-1]["content"] for part in ROLES} for pair in pairs]
+    rows_with = Counter(word for row in rows for word in set(" ".join(row.values()).split(" ")))
+    return [
+        {
+            part: " ".join(word + NEW_SPELLING * (rows_with[word] == 1) for word in text.split(" "))
+            for part, text in row.items()
+        }
+        for row in rows
+    ]
+
+
+def write_pairs(rows: list[dict[str, str]], count: int, shape: str, path: Path) -> None:
     with path.open("w") as file:
-        for number, pair in zip(range(count), cycle(pairs), strict=False):
-            row = {part: numbered(getattr(pair, part), number) for part in ("prompt", "chosen", "rejected")}
-            print(json.dumps(row), file=file)
+        for number in range(count):
+            copy, index = divmod(number, len(rows))
+            ending = ascii_lowercase[copy % 26] + ascii_lowercase[copy // 26 % 26] if copy else ""
+            texts = {part: text.replace(NEW_SPELLING, ending) for part, text in rows[index].items()}
+            messages = {part: [{"role": ROLES[part], "content": text}] for part, text in texts.items()}
+            print(json.dumps(texts if shape == "strings" else messages), file=file)
 
 
 def ours(data: Path, model: str, scratch: Path) -> Work:
@@ -50,13 +81,15 @@ def ours(data: Path, model: str, scratch: Path) -> Work:
     return lambda: prepare_pairs(settings, scratch / "pairs.arrow")["pairs"]
 
 
-def trl(data: Path, model: str, scratch: Path) -> Work:
+def trl(processes: int | None, data: Path, model: str, scratch: Path) -> Work:
     import datasets
     from transformers import AutoTokenizer
     from trl import DPOConfig, DPOTrainer
 
     datasets.disable_progress_bars()
-    config = DPOConfig(str(scratch), max_length=MAX_LENGTH, use_cpu=True, bf16=False)
+    config = DPOConfig(
+        str(scratch), max_length=MAX_LENGTH, dataset_num_proc=processes, use_cpu=True, bf16=False
+    )
 
     def work() -> int:
         tokenizer = AutoTokenizer.from_pretrained(model)
@@ -68,48 +101,55 @@ def trl(data: Path, model: str, scratch: Path) -> Work:
     return work
 
 
-def measure(
-    side: Callable[[Path, str, Path], Work], data: Path, model: str
-) -> tuple[int, float, float, float]:
-    """Pairs, seconds, CPU seconds and peak MiB."""
+def measure(side: Side, data: Path, model: str) -> Result:
     from transformers import AutoTokenizer, logging
 
     logging.set_verbosity_error()
     AutoTokenizer.from_pretrained(model)  # the last of the lazy imports
     with tempfile.TemporaryDirectory() as scratch:
         work = side(data, model, Path(scratch))
-        started, cpu_started = time.perf_counter(), time.process_time()
+        started, cpu_started = time.perf_counter(), sum(os.times()[:4])
         pairs = work()
-        seconds, cpu_seconds = time.perf_counter() - started, time.process_time() - cpu_started
+        seconds, cpu_seconds = time.perf_counter() - started, sum(os.times()[:4]) - cpu_started
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return pairs, seconds, cpu_seconds, peak / (2**20 if sys.platform == "darwin" else 2**10)
+    return Result(pairs, seconds, cpu_seconds, peak / (2**20 if sys.platform == "darwin" else 2**10))
+
+
+def measure_apart(side: Side, data: Path, model: str) -> Result:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(measure, side, data, model).result()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("source", help="a file of pairs, such as UltraFeedback")
     parser.add_argument("--sizes", type=int, nargs="+", default=[6_100, 61_000])
+    parser.add_argument("--shapes", choices=SHAPES, nargs="+", default=SHAPES)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument(
-        "--strings", action="store_true", help="plain strings, on which TRL skips the template"
-    )
     arguments = parser.parse_args()
     stay_quiet()
-    model = str(models.fetch(arguments.model, weights=False))
-    print(f"{arguments.model}, {os.cpu_count()} cores\n")
-    print("| Rows | Side | Pairs out | Seconds | CPU seconds | Peak MiB | Speed-up |")
-    print("| --- | --- | --- | --- | --- | --- | --- |")
-    for size in arguments.sizes:
-        with tempfile.TemporaryDirectory() as folder:
-            data = Path(folder) / "pairs.jsonl"
-            write_pairs(arguments.source, size, data, arguments.strings)
-            baseline = 0.0
-            for name, side in (("TRL", trl), ("bmc, with diffs", ours)):
-                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                    pairs, seconds, cpu_seconds, peak = process.submit(measure, side, data, model).result()
-                baseline = baseline or seconds
-                figures = f"{seconds:.1f} | {cpu_seconds:.1f} | {peak:.0f} | {baseline / seconds:.2f}"
-                print(f"| {size:,} | {name} | {pairs:,} | {figures} |", flush=True)
+    model, cores = str(models.fetch(arguments.model, weights=False)), os.cpu_count()
+    rows = marked_rows(arguments.source, max(arguments.sizes))
+    print(f"{arguments.model}, {cores} cores\n")
+    print(
+        "| Shape | Rows | Side | Pairs out | Seconds | CPU seconds | Peak MiB | Speed against the best TRL |"
+    )
+    print("| --- | --- | --- | --- | --- | --- | --- | --- |")
+    for shape in arguments.shapes:
+        peers: dict[str, Side] = {
+            "TRL, one process": partial(trl, None),
+            f"TRL, {cores} processes": partial(trl, cores),
+        }
+        for size in sorted(arguments.sizes):
+            with tempfile.TemporaryDirectory() as folder:
+                write_pairs(rows, size, shape, data := Path(folder) / "pairs.jsonl")
+                sides = peers | {"bmc, with diffs": ours}
+                results = {name: measure_apart(side, data, model) for name, side in sides.items()}
+            best_seconds, best = min((results[name].seconds, name) for name in peers)
+            for name, (pairs, seconds, cpu_seconds, peak) in results.items():
+                figures = f"{seconds:.1f} | {cpu_seconds:.1f} | {peak:.0f} | {best_seconds / seconds:.2f}"
+                print(f"| {shape} | {size:,} | {name} | {pairs:,} | {figures} |", flush=True)
+            peers = {best: peers[best]}
 
 
 if __name__ == "__main__":

@@ -3,9 +3,10 @@
 import re
 import shlex
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
-from bmc_platform.data.messages import decoded, is_missing, text_of
+from bmc_platform.data.messages import are_written_messages, decoded, is_missing, text_of, written_messages
 from bmc_platform.data.records import BadRow
 from bmc_platform.errors import UserError, nearest
 
@@ -27,9 +28,11 @@ NAMES = {
     "history": ("history",),
     "tools": ("tools", "functions"),
 }
+MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 KNOWN = {name for names in NAMES.values() for name in names}
 
 
+@lru_cache(1024)
 def plain_name(name: str) -> str:
     """`Chosen Response`, `chosenResponse` and `chosen-response` are all `chosen_response`."""
     return re.sub(r"[\s_-]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", name.strip())).casefold()
@@ -43,6 +46,7 @@ class Columns:
         paths = self.mapping.values()
         self.taken = {plain_name(part) for path in paths for part in (path, *path.split("+"))}
         self.roots = {name.partition(".")[0] for name in self.taken}
+        self.written: set[str] = set()  # the fields that this file stores as messages in text
         self._keys: tuple[str, ...] = ()
         self._found: dict[str, list[str]] = {}
 
@@ -72,6 +76,8 @@ class Columns:
 
     def fields(self, row: dict[str, Any]) -> dict[str, Any]:
         """The fields that this row has a value for."""
+        if "prompt" not in self.mapping and (media := [key for key in MEDIA if row.get(key)]):
+            raise BadRow("not_text", f"its prompt goes with the column '{media[0]}'")
         values = {
             field: next((row[key] for key in keys if not is_missing(row[key])), None)
             for field, keys in self.candidates(row).items()
@@ -82,6 +88,9 @@ class Columns:
         if are_texts and str(extra) in str(prompt) and plain_name(self._found["prompt"][0]) == "prompt":
             del values["input"]
         values |= {field: look_up(row, path) for field, path in self.mapping.items() if path}
+        for field in self.written:
+            if are_written_messages(text := values.get(field)):
+                values[field] = written_messages(str(text), field)
         return {field: value for field, value in values.items() if not is_missing(value)}
 
 
@@ -95,7 +104,8 @@ def look_up(value: Any, path: str) -> Any:
     # A key may hold dots itself, so each dot is tried as the first step down.
     for dot in re.finditer(r"\.", path):
         if (child := _child(value, path[: dot.start()])) is not None:
-            return look_up(decoded(child, path[: dot.start()]), path[dot.end() :])
+            decode = written_messages if are_written_messages(child) else decoded
+            return look_up(decode(child, path[: dot.start()]), path[dot.end() :])
     return None
 
 

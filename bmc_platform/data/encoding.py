@@ -5,6 +5,7 @@ from typing import Any
 from bmc_platform.data.framing import Frame
 from bmc_platform.data.records import Span
 from bmc_platform.data.rendering import encode
+from bmc_platform.data.words import WordEncoder
 
 # A text merges with at most one of these, so it can be encoded alone yet gets no leading-space marker.
 NEUTRAL_CONTEXTS = ("0", "\n", "")
@@ -17,16 +18,18 @@ def context_of(frame: Frame, before: str) -> str:
     return before[max([0, *(before.rfind(token) for token in frame.boundaries)]) :]
 
 
-def encode_pieces(tokenizer: Any, pieces: list[Piece]) -> list[list[int]]:
+def encode_pieces(encoder: WordEncoder, pieces: list[Piece]) -> list[list[int]]:
     """Each text's ids as they are in the whole, unless its first token would swallow the context's last."""
     contexts = list(dict.fromkeys(context for context, _ in pieces))
-    encoded = encode(tokenizer, [context + text for context, text in pieces] + contexts)
+    encoded = encoder.encode([context + text for context, text in pieces] + contexts)
     context_ids = dict(zip(contexts, encoded[len(pieces) :], strict=True))
     results = []
     for (context, text), ids in zip(pieces, encoded, strict=False):
         before = context_ids[context]
-        intact = ids[: len(before)] == before
-        results.append(ids[len(before) :] if intact else _separated(tokenizer, NEUTRAL_CONTEXTS, text)[1])
+        if ids[: len(before)] == before:
+            results.append(ids[len(before) :])
+        else:
+            results.append(_separated(encoder.tokenizer, NEUTRAL_CONTEXTS, text)[1])
     return results
 
 

@@ -12,6 +12,7 @@ from bmc_platform.data.records import BadRow, Conversation, Message, Pair, Tally
 from bmc_platform.data.rendering import end_of_turn_ids, prompt_text, refuse_delimiters, reply_text
 from bmc_platform.data.settings import TokenSettings
 from bmc_platform.data.spelling import unrendered
+from bmc_platform.data.words import WordEncoder
 
 Source = Literal["original", "bridged", "continued", "weighted"]
 Record = TypeVar("Record", Pair, Conversation)
@@ -168,6 +169,7 @@ def _encoded(
     tokenizer: Any, records: Iterable[Record], pieces_of: Callable[[Record], list[Piece]], tally: Tally
 ) -> Iterator[tuple[Record, list[Piece], list[list[int]]]]:
     """Each record's pieces and their ids. The tokenizer works on one batch while Python renders the next."""
+    encoder = WordEncoder(tokenizer)
 
     def batches() -> Iterator[list[tuple[Record, list[Piece]]]]:
         batch, size = [], 0
@@ -192,7 +194,7 @@ def _encoded(
     def encode_batch(batch: list[tuple[Record, list[Piece]]]) -> dict[Piece, list[int]]:
         # A bridged row holds its unedited response twice.
         distinct = list(dict.fromkeys(piece for _, pieces in batch for piece in pieces))
-        return dict(zip(distinct, encode_pieces(tokenizer, distinct), strict=True)) if distinct else {}
+        return dict(zip(distinct, encode_pieces(encoder, distinct), strict=True)) if distinct else {}
 
     with ThreadPoolExecutor(1) as pool:
         previous = None

@@ -1,171 +1,126 @@
-"""A file's rows as dictionaries, streamed, with every text exactly as it was written."""
+"""A file's rows as dictionaries, streamed. Its first bytes say how it is compressed and encoded."""
 
 import bz2
-import csv
 import gzip
 import io
 import json
 import lzma
-import re
+import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from itertools import chain, islice
 from typing import IO, Any
 
 from bmc_platform import storage
+from bmc_platform.data.json_files import json_rows
 from bmc_platform.data.limits import MAX_ROW_CHARACTERS, bounded_lines, too_deep, too_large
-from bmc_platform.data.records import BadRow
-from bmc_platform.data.sources import FORMATS, suffixes
+from bmc_platform.data.records import Row
+from bmc_platform.data.sources import is_data, suffixes
 from bmc_platform.data.tables import table_rows
 from bmc_platform.errors import UserError
 
-Row = dict[str, Any] | BadRow
-
-CHUNK = 1 << 20
-BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
-WRAPPERS = {"data", "train", "rows", "records", "items", "examples", "instances", "pairs"}
-# Not strict, so that a tab typed inside a string is read as a tab.
-DECODER = json.JSONDecoder(strict=False)
+ARROW_ROWS = 64
+SAVE_AS_CSV = "is a spreadsheet's own format. Save the sheet as 'CSV UTF-8'."
+NOT_DATA = {
+    b"\xd0\xcf\x11\xe0": SAVE_AS_CSV,
+    b"version https://git-lfs": "is a Git LFS pointer, and not the data. Fetch it with `git lfs pull`.",
+    b"<!doctype html": "is a web page. Download the raw file.",
+    b"<html": "is a web page. Download the raw file.",
+}
 
 
 def file_rows(uri: str, is_column: Callable[[str], bool]) -> Iterator[Row]:
     """`is_column` recognises a column's name, by which a table's header is found."""
-    kind, compression = suffixes(uri)
     try:
-        with storage.reader(uri) as stored, _decompressed(stored, compression) as file:
-            if kind in ("parquet", "arrow"):
-                yield from _arrow_rows(file, kind)
-                return
-            text = io.TextIOWrapper(file, encoding="utf-8-sig")
-            if kind in ("csv", "tsv"):
-                yield from table_rows(bounded_lines(text, uri), uri, is_column)
-            else:
-                yield from _unwrapped(_json_values(text, uri, kind), uri)
-    except UnicodeDecodeError:
-        cure = "Save it as UTF-8." if kind else f"Its name must end in one of {', '.join(FORMATS)}."
-        raise UserError(f"{uri} is not UTF-8 text. {cure}") from None
+        with storage.reader(uri) as stored:
+            file, name = _unpacked(stored, uri)
+            with io.BufferedReader(file) as buffered:
+                yield from _rows(buffered, suffixes(name)[0], uri, is_column)
     except RecursionError:
         raise too_deep(f"A row of {uri}") from None
-    except (OSError, EOFError, ValueError, csv.Error, zlib.error, lzma.LZMAError) as error:
+    except (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
         raise UserError(
             f"Cannot read {uri}: {error}. Check that it is whole, and what its name says."
         ) from None
 
 
-def _decompressed(file: IO[bytes], compression: str) -> Any:
-    if compression == "zst":
+def _unpacked(stored: IO[bytes], uri: str) -> tuple[Any, str]:
+    """The content and its name. A browser unpacks a `.gz` and keeps the name, so names are not trusted."""
+    start = stored.read(6)
+    stored.seek(0)
+    if start.startswith(b"PK\x03\x04"):
+        return _only_member(zipfile.ZipFile(stored), uri)
+    if start.startswith(b"\x28\xb5\x2f\xfd"):
         import pyarrow
 
-        return pyarrow.CompressedInputStream(file, "zstd")
-    openers: dict[str, Callable[..., Any]] = {"gz": gzip.open, "bz2": bz2.open, "xz": lzma.open}
-    return openers[compression](file) if compression else file
+        return pyarrow.CompressedInputStream(stored, "zstd"), uri
+    openers: dict[bytes, Callable[..., Any]] = {
+        b"\x1f\x8b": gzip.open,
+        b"BZh": bz2.open,
+        b"\xfd7z": lzma.open,
+    }
+    return next((opener(stored) for mark, opener in openers.items() if start.startswith(mark)), stored), uri
 
 
-def _arrow_rows(file: IO[bytes], kind: str) -> Iterator[Row]:
-    from pyarrow import ipc, parquet
+def _only_member(archive: zipfile.ZipFile, uri: str) -> tuple[IO[bytes], str]:
+    if {"xl/workbook.xml", "content.xml"} & set(archive.namelist()):
+        raise UserError(f"{uri} {SAVE_AS_CSV}")
+    files = [member.filename for member in archive.infolist() if not member.is_dir()]
+    names = list(filter(is_data, files)) or files
+    if len(names) != 1:
+        raise UserError(f"{uri} holds {len(names)} files. Unpack it, and give the folder or one file.")
+    try:
+        return archive.open(names[0]), names[0]
+    except RuntimeError as error:  # a password, or a method that zipfile lacks
+        raise UserError(f"Cannot open {uri} ({error}). Unpack it first.") from None
 
-    if kind == "parquet":
-        batches = parquet.ParquetFile(file, buffer_size=CHUNK, pre_buffer=False).iter_batches(batch_size=256)
-    else:
-        is_stream = file.read(6) != b"ARROW1"
-        file.seek(0)
-        reader = ipc.open_stream(file) if is_stream else ipc.open_file(file)
-        batches = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
+
+def _rows(file: io.BufferedReader, kind: str, uri: str, is_column: Callable[[str], bool]) -> Iterator[Row]:
+    start = file.peek(512)[:512]
+    for mark, problem in NOT_DATA.items():
+        if start.lstrip().lower().startswith(mark):
+            raise UserError(f"{uri} {problem}")
+    if start[257:262] == b"ustar" and b"\0" in start[:100]:
+        raise UserError(f"{uri} is a tar archive. Unpack it, and give the folder or one file.")
+    if kind == "parquet" or start.startswith(b"PAR1\x15"):
+        return _batch_rows(_parquet_batches(file, uri))
+    if kind == "arrow" or start.startswith(b"ARROW1\0"):
+        return _batch_rows(_arrow_batches(file, is_stream=not start.startswith(b"ARROW1")))
+    # UTF-16 and UTF-32 show themselves. A legacy code page does not, so it is refused at its line.
+    encoding = json.detect_encoding(start)
+    text = io.TextIOWrapper(file, encoding, errors="surrogateescape")
+    if kind in ("csv", "tsv") or (not kind and start.decode(encoding, "ignore").lstrip()[:1] not in "[{"):
+        return table_rows(bounded_lines(text, uri), uri, is_column)
+    return json_rows(text, uri, is_column, one_a_line=kind != "json")
+
+
+def _parquet_batches(file: IO[bytes], uri: str) -> Iterator[Any]:
+    from pyarrow import parquet
+
+    table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+    for group in map(table.metadata.row_group, range(table.num_row_groups)):
+        if group.total_byte_size > 4 * MAX_ROW_CHARACTERS * max(group.num_rows, 1):  # before it is unpacked
+            raise too_large(f"A row of {uri}")
+    return table.iter_batches(ARROW_ROWS)
+
+
+def _arrow_batches(file: IO[bytes], is_stream: bool) -> Iterator[Any]:
+    from pyarrow import ipc
+
+    if is_stream:
+        return iter(ipc.open_stream(file))
+    reader = ipc.open_file(file)
+    return map(reader.get_batch, range(reader.num_record_batches))
+
+
+def _batch_rows(batches: Iterator[Any]) -> Iterator[Row]:
     for batch in batches:
-        for start in range(0, len(batch), 256):
-            yield from map(without_padding, batch.slice(start, 256).to_pylist())
+        for start in range(0, len(batch), ARROW_ROWS):
+            for row in batch.slice(start, ARROW_ROWS).to_pylist():
+                yield {column: _without_padding(value) for column, value in row.items()}
 
 
-def without_padding(row: dict[str, Any]) -> dict[str, Any]:
+def _without_padding(value: Any) -> Any:
     """Arrow gives a nested object every key that any row has, as nulls, which would be rendered."""
-
-    def cleaned(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: cleaned(item) for key, item in value.items() if item is not None}
-        return [cleaned(item) for item in value] if isinstance(value, list) else value
-
-    return {column: cleaned(value) for column, value in row.items()}
-
-
-def _json_values(text: IO[str], uri: str, kind: str) -> Iterator[Any]:
-    """The name does not say whether JSON is one array, indented objects or an object a line."""
-    head = text.read(CHUNK)
-    first_line = head.lstrip().partition("\n")[0].rstrip()
-    if first_line[:1] not in "[{" and not kind:
-        raise UserError(f"{uri} is not JSON, and its name ends in none of {', '.join(FORMATS)}.")
-    if first_line.startswith("[") or first_line == "{" or (kind == "json" and not first_line.endswith("}")):
-        return _json_document(head, text, uri)
-    whole_lines = io.StringIO(head + text.readline(MAX_ROW_CHARACTERS + 1))
-    return _json_lines(bounded_lines(whole_lines, uri, then=text), uri)
-
-
-def _json_lines(lines: Iterator[str], uri: str) -> Iterator[Any]:
-    for number, line in enumerate(lines, 1):
-        # Files that were joined together have a byte-order mark in the middle.
-        if line := line.strip().removeprefix("\ufeff"):
-            try:
-                yield DECODER.decode(line.removesuffix(","))
-            except ValueError as error:
-                cause = f"{error.msg} at column {error.colno}" if hasattr(error, "colno") else error  # type: ignore[attr-defined]
-                yield BadRow("broken_line", f"line {number} of {uri} is not valid JSON ({cause})")
-
-
-def _json_document(buffer: str, text: IO[str], uri: str) -> Iterator[Any]:
-    """An array's items, or objects one after another, decoded one at a time from a moving window."""
-    position, lines_before, in_array = 0, 0, False
-    while True:
-        position = BETWEEN_VALUES.match(buffer, position).end()  # type: ignore[union-attr]
-        if buffer.startswith("]" if in_array else "[", position):
-            position, in_array = position + 1, not in_array
-            continue
-        try:
-            value, position = DECODER.raw_decode(buffer, position)
-        except json.JSONDecodeError as error:
-            pending = len(buffer) - position
-            # A value that the window cut short fails at the window's end, or in a string that runs to it.
-            cut_short = error.pos > len(buffer) - 16 or error.msg.startswith("Unterminated")
-            if cut_short and pending > MAX_ROW_CHARACTERS:
-                raise too_large(f"The value at line {lines_before + error.lineno} of {uri}") from None
-            if cut_short and (more := text.read(max(CHUNK, pending))):
-                lines_before += buffer.count("\n", 0, position)
-                buffer, position = buffer[position:] + more, 0
-            elif pending or in_array:
-                raise UserError(
-                    f"{uri} is not valid JSON at line {lines_before + error.lineno} ({error.msg}). "
-                    "Correct that line, and check that the file is whole."
-                ) from None
-            else:
-                return
-        else:
-            yield value
-
-
-def _unwrapped(values: Iterator[Any], uri: str) -> Iterator[Row]:
-    """The rows, also of a file that is one object around them."""
-    first = list(islice(values, 2))
-    if len(first) == 1 and isinstance(first[0], dict):
-        first = _rows_inside(first[0])
-    for value in chain(first, values):
-        if isinstance(value, dict | BadRow):
-            yield value
-        else:
-            yield BadRow("malformed", f"{uri} has a JSON {type(value).__name__} where an object should be")
-
-
-def _rows_inside(whole: dict[str, Any]) -> list[Any]:
-    wrapped = [rows for key, rows in whole.items() if key.lower() in WRAPPERS and isinstance(rows, list)]
-    if len(wrapped) == 1:
-        return wrapped[0]
-    columns = list(whole.values())
-    # As pandas writes a table by default: {column: {index: value}}.
-    if columns and all(isinstance(cells, dict) and "".join(cells).isdigit() for cells in columns):
-        return [{name: cells.get(index) for name, cells in whole.items()} for index in columns[0]]
-    # As `Dataset.to_dict` gives it: {column: [values]}. Lists of objects are one row's conversations.
-    are_lists = all(isinstance(cells, list) for cells in columns)
-    if (
-        are_lists
-        and len(set(map(len, columns))) == 1
-        and not any(isinstance(cell, dict) for cell in chain(*columns))
-    ):
-        return [dict(zip(whole, cells, strict=True)) for cells in zip(*columns, strict=True)]
-    return [whole]
+    if isinstance(value, dict):
+        return {key: _without_padding(item) for key, item in value.items() if item is not None}
+    return list(map(_without_padding, value)) if isinstance(value, list) else value

@@ -52,11 +52,12 @@ def run(settings: InspectSettings) -> dict[str, Any]:
     summary = {
         "data": settings.data,
         "files": files,
-        "files_left_out": sources.other_splits(settings.data, settings.split),
+        "files_left_out": sources.files_left_out(settings.data, settings.split),
         "kind": kind,
         **about,
         "template": settings.template or "the model's own",
         "end_of_turn": frame.end_of_turn,
+        "unread_columns": tally.unread_columns,
         **tally.summary(),
         **measures.summary(),
         "distributions": measures.distributions(),

@@ -2,12 +2,12 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from bmc_platform.data.columns import KNOWN, NAMES, Columns, check_mapping, mapping_error, plain_name
-from bmc_platform.data.messages import is_missing, is_transcript
-from bmc_platform.data.records import BadRow
+from bmc_platform.data.messages import are_written_messages, is_missing, is_transcript
+from bmc_platform.data.records import FORMAT_KEY, BadRow
 from bmc_platform.errors import UserError
 
 Kind = Literal["pairs", "conversations", "prompts"]
@@ -18,6 +18,7 @@ READ_FIELDS: dict[Kind, tuple[str, ...]] = {
     "conversations": ("prompt", "input", "messages", "response", "system", "history", "tools"),
     "prompts": (),
 }
+LABEL = re.compile(r"((model|response|output|completion)[ _-]?)?[ab0-2]", re.IGNORECASE)
 BOOKKEEPING = re.compile(r"(^|_)(id|idx|index|source|split|score|rating|model|category|lang|language)s?($|_)")
 
 
@@ -29,6 +30,7 @@ class Layout:
     hides_prompt: bool = False
     # `rejected_response` beside an ordinary demonstration, which is then the winner.
     response_is_chosen: bool = False
+    unread: tuple[str, ...] = ()
 
 
 def kind_of(rows: Rows, columns: Columns, uri: str) -> Kind:
@@ -56,6 +58,7 @@ def find_layout(rows: Rows, columns: Columns, kind: Kind, uri: str) -> Layout:
     if transcripts := _transcript_column(rows):
         columns.mapping.setdefault("messages", transcripts)
     sources = columns.sources(_keys(rows))
+    columns.written = _written_fields(_fields(rows, columns))
     samples = _fields(rows, columns)
     only_pairs = sources.keys() & {"chosen", "rejected", "response", "messages"} == {"chosen", "rejected"}
     reads_pairs = kind == "pairs" or (kind == "conversations" and only_pairs)
@@ -70,8 +73,21 @@ def find_layout(rows: Rows, columns: Columns, kind: Kind, uri: str) -> Layout:
         _refuse_unpaired_preferences(rows, sources, uri)
     for field in READ_FIELDS[kind]:
         _refuse_rivals(field, rows, columns, uri)
-    shape = _describe(samples, sources, kind, layout)
-    return Layout(shape, layout.repeats_prompt, layout.hides_prompt, layout.response_is_chosen)
+    read = {field: sources[field] for field in _read_fields(sources, kind, layout) if field in sources}
+    paths = {plain_name(part) for path in read.values() for part in (path, *path.split("+"))}
+    used = paths | {path.partition(".")[0] for path in paths}
+    unread = () if FORMAT_KEY in rows[0] else tuple(key for key in _keys(rows) if plain_name(key) not in used)
+    return replace(layout, shape=_describe(samples, read, layout), unread=unread)
+
+
+def _written_fields(samples: Rows) -> set[str]:
+    """One response that reads like messages is text. A column of them holds conversations."""
+    return {
+        field
+        for field in ("prompt", "messages", "chosen", "rejected", "response", "history")
+        if 2 * sum(are_written_messages(sample.get(field)) for sample in samples)
+        > sum(bool(sample.get(field)) for sample in samples)
+    }
 
 
 def _pair_layout(rows: Rows, samples: Rows, columns: Columns, uri: str) -> Layout:
@@ -82,6 +98,14 @@ def _pair_layout(rows: Rows, samples: Rows, columns: Columns, uri: str) -> Layou
         return Layout("", response_is_chosen=True)
     if missing := [field for field in ("chosen", "rejected") if field not in sources]:
         raise mapping_error(f"{uri} has no column for {' or '.join(missing)}.", rows, wanted)
+    unexplained = [key for key in _text_columns(rows) if key not in sources.values()]
+    winners = [str(sample["chosen"]) for sample in samples if "chosen" in sample]
+    if unexplained and winners and "chosen" not in columns.mapping and all(map(LABEL.fullmatch, winners)):
+        problem = (
+            f"In {uri}, '{sources['chosen']}' holds labels such as {winners[0]!r}, which may only point to "
+            "the response in another column. Put the texts themselves in two columns."
+        )
+        raise mapping_error(problem, rows, wanted)
     texts = [
         sample
         for sample in samples
@@ -92,7 +116,6 @@ def _pair_layout(rows: Rows, samples: Rows, columns: Columns, uri: str) -> Layou
         return Layout("")
     if sources.keys() & {"prompt", "messages"}:
         return Layout("", repeats_prompt=sum(map(repeats_prompt, texts)) >= 0.9 * len(texts))
-    unexplained = [key for key in _text_columns(rows) if key not in sources.values()]
     start_alike = sum(text["chosen"].split()[:2] == text["rejected"].split()[:2] for text in texts)
     if "prompt" not in columns.mapping and (unexplained or start_alike < 0.9 * len(texts)):
         problem = (
@@ -136,11 +159,15 @@ def _refuse_rivals(field: str, rows: Rows, columns: Columns, uri: str) -> None:
             raise mapping_error(problem, rows, {field: present[0]})
 
 
-def _describe(samples: Rows, sources: dict[str, str], kind: Kind, layout: Layout) -> str:
+def _read_fields(sources: dict[str, str], kind: Kind, layout: Layout) -> list[str]:
     fields = [*READ_FIELDS[kind]] or ["prompt", "messages"]
     if kind == "conversations" and not sources.keys() & {"response", "messages"}:
-        fields.append("answer" if "answer" in sources else "chosen")
-    values = [value for sample in samples[:20] for field in fields if (value := sample.get(field))]
+        fields.append("chosen" if "chosen" in sources else "answer")
+    return [*fields, "response"] if layout.response_is_chosen else fields
+
+
+def _describe(samples: Rows, sources: dict[str, str], layout: Layout) -> str:
+    values = [value for sample in samples[:20] for field in sources if (value := sample.get(field))]
     turns = [value[0] if isinstance(value, list) else value for value in values]
     if any(isinstance(turn, dict) and "from" in turn for turn in turns):
         style = "ShareGPT"
@@ -152,11 +179,7 @@ def _describe(samples: Rows, sources: dict[str, str], kind: Kind, layout: Layout
         style = "Alpaca" if plain_name(sources.get("prompt", "")) == "instruction" else "strings"
     if layout.repeats_prompt or layout.hides_prompt:
         style += " that begin with their prompt"
-    read = [
-        field if sources[field] == field else f"{field}={sources[field]}"
-        for field in fields
-        if field in sources
-    ]
+    read = [field if path == field else f"{field}={path}" for field, path in sources.items()]
     return f"{style} ({', '.join(read)})"
 
 

@@ -1,5 +1,6 @@
 """The ways people write a conversation, brought to one: role/content messages with OpenAI tool calls."""
 
+import ast
 import json
 import math
 import re
@@ -17,6 +18,8 @@ ROLES = {
     **dict.fromkeys(("tool", "observation", "function", "function_response", "tool_response"), "tool"),
     "ipython": "tool",
 }
+WRITTEN_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']\s*:""")
+NAMES_A_SPEAKER = re.compile(r"""["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt)["']""")
 TRANSCRIPT = re.compile(r"\s*Human:.*?\nAssistant:", re.DOTALL)
 
 
@@ -49,6 +52,23 @@ def decoded(value: Any, name: str) -> Any:
             raise BadRow("malformed", f"the {name} has more than {MAX_NESTING} levels") from None
         check_size(value, f"The {name}")
     return value
+
+
+def are_written_messages(value: Any) -> bool:
+    """Messages stored as text, which is all that a table's cell can hold."""
+    return isinstance(value, str) and bool(WRITTEN_MESSAGES.match(value) and NAMES_A_SPEAKER.search(value))
+
+
+def written_messages(text: str, name: str) -> Any:
+    """The text is JSON, or Python's own spelling from pandas."""
+    try:
+        return decoded(text, name)
+    except BadRow as not_json:
+        try:
+            # NumPy prints an array's items with a line break, and no comma, between them.
+            return ast.literal_eval(text.strip().replace("}\n {", "}, {"))
+        except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            raise not_json from None
 
 
 def is_transcript(value: Any) -> bool:
@@ -164,12 +184,11 @@ def tools_of(value: Any) -> Tools:
 
 
 def _plain(value: Any, name: str) -> Any:
-    """The value, once it is known that it can be written as JSON text."""
+    """The value with nothing in it but what JSON has."""
     try:
-        text_of(json.dumps(value, ensure_ascii=False), name)
+        return json.loads(text_of(json.dumps(value, ensure_ascii=False), name))
     except TypeError as error:
         raise BadRow("malformed", f"the {name} is not plain JSON ({error})") from None
-    return value
 
 
 def is_blank(message: Message) -> bool:

@@ -73,7 +73,7 @@ def prepare_conversations(settings: TokenSettings, path: str | Path) -> dict[str
 
 def open_pairs(settings: TokenSettings, source: Source, tally: Tally) -> tuple[Any, Iterator[TokenPair]]:
     """The tokenizer and the examples. One row is read first, so that a wrong file is refused at once."""
-    pairs = (_require_source(pair, source, settings.data) for pair in read_pairs(settings, tally))
+    pairs = (require_source(pair, source, settings.data) for pair in read_pairs(settings, tally))
     first = list(islice(pairs, 1))
     tokenizer = load_tokenizer(settings.model, settings.template)
     return tokenizer, token_pairs(tokenizer, chain(first, pairs), settings, source, tally)
@@ -86,7 +86,7 @@ def open_sequences(settings: TokenSettings, tally: Tally) -> tuple[Any, Iterator
     return tokenizer, token_sequences(tokenizer, chain(first, conversations), settings, tally)
 
 
-def _require_source(pair: Pair, source: Source, data: str) -> Pair:
+def require_source(pair: Pair, source: Source, data: str) -> Pair:
     has = {"bridged": pair.is_bridged, "continued": pair.continued, "weighted": pair.chosen_spans is not None}
     if not has.get(source, True):
         raise UserError(f"{data} (at row {pair.row}) {MISSING_SOURCE[source]}")

@@ -1,5 +1,6 @@
 """Streams of pairs, conversations and questions from any source. Each bad row goes into the tally."""
 
+import re
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from typing import Any, TypeVar
@@ -7,10 +8,20 @@ from typing import Any, TypeVar
 from bmc_platform import progress, storage
 from bmc_platform.data import shapes, sources
 from bmc_platform.data.columns import Columns
-from bmc_platform.data.formats import Row, file_rows, without_padding
+from bmc_platform.data.formats import file_rows
 from bmc_platform.data.layout import Kind, Layout, find_layout, kind_of
 from bmc_platform.data.limits import check_size
-from bmc_platform.data.records import IN_BENCHMARK, BadRow, Conversation, Message, Pair, Question, Tally
+from bmc_platform.data.records import (
+    IN_BENCHMARK,
+    SPLIT_COLUMN,
+    BadRow,
+    Conversation,
+    Message,
+    Pair,
+    Question,
+    Row,
+    Tally,
+)
 from bmc_platform.data.settings import SourceSettings
 from bmc_platform.errors import UserError
 
@@ -18,6 +29,7 @@ Record = TypeVar("Record")
 
 LAYOUT_ROWS = 100
 BROKEN_LINES_NAMED = 5
+BAD_ROWS_BETWEEN_CHECKS = 50_000
 
 
 def read_pairs(settings: SourceSettings, tally: Tally) -> Iterator[Pair]:
@@ -65,10 +77,9 @@ def _read(
     quiet: bool = False,
 ) -> Iterator[Record]:
     excluded = _excluded_rows(settings.exclude)
-    if not (quiet or settings.split) and (others := sources.other_splits(settings.data, None)):
-        progress.say(
-            f"Leaving out {len(others)} files of other splits in {settings.data}, such as {others[0]}."
-        )
+    if not (quiet or settings.split) and (others := sources.files_left_out(settings.data, None)):
+        more = f" and {len(others) - 3} more" if len(others) > 3 else ""
+        progress.say(f"Not reading {', '.join(others[:3])}{more} in {settings.data}.")
     rows = islice(_laid_out_rows(settings, tally, kind), settings.max_rows)
     for number, (row, columns, layout) in enumerate(rows, 1):
         tally.rows = number
@@ -82,9 +93,11 @@ def _read(
             record = build(number, columns.fields(row), row, layout)
         except BadRow as bad:
             tally.set_aside(number, bad.reason, bad.detail)
-            is_early = len(tally.dropped_rows[bad.reason]) <= BROKEN_LINES_NAMED
-            if bad.reason == "broken_line" and is_early and not quiet:
+            count = len(tally.dropped_rows[bad.reason])
+            if bad.reason == "broken_line" and count <= BROKEN_LINES_NAMED and not quiet:
                 progress.say(f"Setting row {number} aside: {bad}.")
+            if count % BAD_ROWS_BETWEEN_CHECKS == 0 and bad.reason != SPLIT_COLUMN:
+                tally.require_mostly_good(settings.data)
         except UserError as error:
             raise UserError(f"Row {number} of {settings.data}: {error}") from None
         else:
@@ -105,19 +118,56 @@ def _laid_out_rows(
             if not sample:
                 yield from ((row, columns, layout) for row in head)
         if sample:
-            layout = find_layout(sample, columns, kind, uri)
+            try:
+                layout = find_layout(sample, columns, kind, uri)
+            except UserError as error:
+                if not storage.is_folder(settings.data):
+                    raise
+                raise UserError(f"{error}\nIf that file is not data, name the others with a glob.") from None
+            tally.unread_columns += [name for name in layout.unread if name not in tally.unread_columns]
             found[layout.shape] = None
             tally.shape = "; ".join(found)
-            yield from ((row, columns, layout) for row in chain(head, rows))
+            yield from ((row, columns, layout) for row in _of_split(chain(head, rows), sample, settings))
+
+
+def _of_split(rows: Iterator[Row], sample: list[dict[str, Any]], settings: SourceSettings) -> Iterator[Row]:
+    """One file may hold its test rows too, and say so in a `split` column."""
+    data, split = settings.data, settings.split
+    column = next((key for row in sample for key in row if key.strip().lower() == "split"), None)
+    chosen_by_file = split and (storage.is_folder(data) or sources.is_hub_dataset(data))
+    if split == sources.ALL_SPLITS or chosen_by_file or not (column or split):
+        yield from rows
+        return
+    if not column:
+        raise UserError(
+            f"--split applies to a folder, a hub data set or a 'split' column, and {data} has none."
+        )
+
+    def is_in(row: Row, pattern: str) -> bool:
+        return isinstance(row, dict) and bool(
+            re.fullmatch(pattern, str(row.get(column)).strip(), re.IGNORECASE)
+        )
+
+    has_training, held_out_used = any(is_in(row, sources.TRAINING) for row in sample), False
+    for row in rows:
+        has_training = has_training or is_in(row, sources.TRAINING)
+        if has_training and held_out_used:
+            raise UserError(f"The '{column}' column of {data} names several splits. Pick one with --split.")
+        unwanted = not is_in(row, re.escape(split)) if split else is_in(row, sources.HELD_OUT)
+        if unwanted and isinstance(row, dict) and (split or has_training):
+            yield BadRow(
+                SPLIT_COLUMN, f"its split is {str(row.get(column))[:40]!r}; --split chooses one, or all"
+            )
+        else:
+            held_out_used = held_out_used or (unwanted and not split)
+            yield row
 
 
 def _parts(settings: SourceSettings, is_column: Callable[[str], bool]) -> Iterator[tuple[str, Iterator[Row]]]:
     data = settings.data
     if sources.is_hub_dataset(data):
-        yield (
-            data,
-            map(without_padding, sources.hub_rows(data, settings.subset, settings.split, settings.revision)),
-        )
+        for file in sources.hub_files(data, settings.subset, settings.split, settings.revision):
+            yield data, file_rows(file, is_column)
         return
     files = sources.data_files(data, settings.split)
     if settings.revision or settings.subset:

@@ -29,12 +29,13 @@ REASONS = {
 CURES = {
     "missing_field": "If the field has another name, map it with --columns FIELD=YOUR_COLUMN.",
     "malformed": "Point at the text inside it with --columns FIELD=YOUR_COLUMN.KEY.",
+    "not_text": "To train on the text alone, name the prompt with --columns prompt=YOUR_COLUMN.",
     "spells_delimiter": "Give the plain text, with no template applied to it.",
     "template_mismatch": "Choose another template with --template.",
     "too_long": "Raise --max-length, or pass --truncate.",
 }
 # Rows that are left out on request, with nothing wrong in them.
-IN_BENCHMARK, OTHER_SPLIT = "in_benchmark", "other_split"
+IN_BENCHMARK, SPLIT_COLUMN, OTHER_SPLIT = "in_benchmark", "split_column", "other_split"
 
 
 class BadRow(UserError):
@@ -46,6 +47,9 @@ class BadRow(UserError):
 
     def __str__(self) -> str:
         return self.detail or REASONS[self.reason]
+
+
+Row = dict[str, Any] | BadRow
 
 
 @dataclass(frozen=True)
@@ -105,6 +109,7 @@ class Conversation:
 class Tally:
     rows: int = 0
     shape: str = ""
+    unread_columns: list[str] = field(default_factory=list)
     dropped_rows: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
     examples: dict[str, str] = field(default_factory=dict)  # the first explained case of each reason
 
@@ -124,9 +129,11 @@ class Tally:
 
     def require_mostly_good(self, data: str) -> None:
         """So many bad rows mean that the file was misunderstood, and the rest cannot be trusted."""
-        considered = self.rows - len(self.dropped_rows.get(IN_BENCHMARK, ()))
+        benchmark, split = (len(self.dropped_rows.get(reason, ())) for reason in (IN_BENCHMARK, SPLIT_COLUMN))
+        considered = self.rows - benchmark - split
         if not considered:
-            why = "every row is excluded as a benchmark question" if self.rows else "it has no rows"
+            why = "every row is excluded as a benchmark question" if benchmark else "it has no rows"
+            why += f" of that split ({self.examples[SPLIT_COLUMN]})" if split and not benchmark else ""
             raise UserError(f"Nothing to read in {data}: {why}.")
         bad = Counter({reason: len(rows) for reason, rows in self.dropped_rows.items() if reason in REASONS})
         if 2 * bad.total() <= considered:

@@ -19,7 +19,10 @@ class SourceSettings(Settings):
         description="The data: a JSON, JSON lines, Parquet, CSV or TSV file, a folder or glob of them, "
         "a saved `datasets` folder, or a hub data set.",
     )
-    split: str | None = Field(None, description="The split of a hub data set or a folder. Default: train.")
+    split: str | None = Field(
+        None,
+        description="The split of a hub data set, a folder or a file with a `split` column. Default: train.",
+    )
     subset: str | None = Field(None, description="The configuration of a hub data set that has several.")
     revision: str | None = Field(None, description="The branch, tag or commit of a hub data set.")
     columns: dict[str, str] = Field(

@@ -177,6 +177,8 @@ def _prompt(fields: Fields, repeated: list[Message], responses: list[Message]) -
             turns.pop()
         if "prompt" in fields and (not turns or turns[-1]["role"] in ("system", "assistant")):
             turns += _written_prompt(fields)
+        elif responses and not repeated and turns and turns[-1]["role"] == "assistant":
+            raise BadRow("malformed", "the conversation ends on a reply that is neither of the two responses")
     else:
         turns = _written_prompt(fields)
     spoken = [message for message in turns if message["role"] != "system"]

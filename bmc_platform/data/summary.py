@@ -24,6 +24,7 @@ LABELS = {
 }
 POINTS = ("min", "median", "mean", "p90", "p99", "max")
 ROWS_LISTED = 8
+NAMES_LISTED = 12
 LONGEST_RUN = 600
 
 
@@ -38,6 +39,10 @@ def diff_text(marked: Iterable[Sequence[str]]) -> Text:
     return Text.assemble(*((shown[kind].format(printable(text)), EDIT_STYLES[kind]) for kind, text in marked))
 
 
+def _listed(items: Sequence[object], most: int) -> str:
+    return ", ".join(map(str, items[:most])) + (", ..." if len(items) > most else "")
+
+
 def facts(summary: dict[str, Any]) -> list[tuple[str, str]]:
     """The headline figures, as the terminal and the page both give them."""
     unit = summary["kind"]
@@ -48,9 +53,12 @@ def facts(summary: dict[str, Any]) -> list[tuple[str, str]]:
         ("Template", f"{summary['template']}; a reply ends with {summary['end_of_turn']}"),
         ("Rows", f"{summary['rows']:,} read: {summary[unit]:,} {unit}, {aside:,} set aside"),
     ]
+    if summary["unread_columns"]:
+        lines.insert(2, ("Other columns", _listed(summary["unread_columns"], NAMES_LISTED)))
     if len(summary["files"]) > 1 or summary["files_left_out"]:
-        left_out = f"; left out: {', '.join(summary['files_left_out'])}" if summary["files_left_out"] else ""
-        lines.insert(1, ("Files", f"{len(summary['files'])} read{left_out}"))
+        files = _listed([uri.rpartition("/")[2] for uri in summary["files"]], NAMES_LISTED)
+        left_out = _listed(summary["files_left_out"], NAMES_LISTED)
+        lines.insert(1, ("Files", f"{files}; not read: {left_out}" if left_out else files))
     if unit == "pairs":
         saving = f"{summary['tokens']:,} computed in place of {summary['tokens_unshared']:,}"
         lines += [
@@ -75,7 +83,7 @@ def set_aside_lines(summary: dict[str, Any], listed: int) -> list[tuple[str, str
         (
             reason,
             f"{len(rows):,}",
-            ", ".join(map(str, rows[:listed])) + (", ..." if len(rows) > listed else ""),
+            _listed(rows, listed),
             summary["dropped_examples"].get(reason) or REASONS.get(reason, ""),
         )
         for reason, rows in summary["dropped_rows"].items()
