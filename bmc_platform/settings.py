@@ -120,16 +120,19 @@ def flag(name: str) -> str:
 
 
 def _explain(settings: type[Settings], problem: Mapping[str, Any], as_flags: bool) -> str:
-    reason = problem["msg"].removeprefix("Value error, ").rstrip(".")
+    reason = problem["msg"].removeprefix("Value error, ")
+    reason += "" if reason.endswith((".", "?")) else "."
     if not problem["loc"]:
-        return f"{reason}."
+        return reason
     key = str(problem["loc"][0])
     name = flag(key) if as_flags else f"'{key}'"
     if problem["type"] == "extra_forbidden":
         return f"Unknown setting {name}. {nearest(key, settings.named_fields())}"
     if problem["type"] == "missing":
         return f"{name} is required."
-    return f"Bad value for {name}: {reason}."
+    if problem["type"] == "string_type" and isinstance(problem["input"], int | float):
+        reason = "It must be text, so put it in quotes."
+    return f"Bad value for {name}: {reason}"
 
 
 class ResourceSettings(Settings):

@@ -8,7 +8,7 @@ departures: >
 baseline: dpo
 
 vars:
-  data: ???  # a folder or glob with the ECQA and QASC training files (docs/jobs.md)
+  data: ???  # the ECQA and QASC training solutions (docs/jobs.md)
   model: meta-llama/Llama-2-7b-hf
   editor: ???  # the name that the endpoint knows
   endpoint: ???  # the key is read from OPENAI_API_KEY

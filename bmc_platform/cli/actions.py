@@ -23,6 +23,8 @@ def stage(name: str, settings: Settings, options: StageOptions) -> tuple[Summary
         outputs.check_shape(outputs.Output(out, is_file=bool(kind.suffix)))
     if kind.estimate:
         return load(kind.estimate)(settings), "bridging.summary:describe_estimate"
+    if hasattr(settings, "data"):
+        load("pipeline.preview:check_first_row")(name, settings)
     return {"out": out, "settings": settings.model_dump(mode="json")}, "pipeline.summary:describe_settings"
 
 

@@ -55,7 +55,8 @@ def parse(command: str, about: str, groups: Sequence[type[Settings]], words: Seq
         if word is None:
             raise UserError(f"Unexpected argument '{unknown[0]}'. See `bmc {command} --help`.")
         word = word.partition("=")[0]
-        raise UserError(f"Unknown flag {word}. {nearest(word, map(flag, fields))}")
+        known = [flag(name) for name, field in fields.items() if not _is_positional(field)]
+        raise UserError(f"Unknown flag {word}. {nearest(word, known)}")
     given = {
         name: _value(name, fields[name], value)
         for name, value in vars(parsed).items()
@@ -82,7 +83,7 @@ def _add(parser: Parser, name: str, field: FieldInfo) -> None:
     if _is_positional(field):
         many = container in (list, tuple)
         count = ("+" if field.is_required() else "*") if many else None if field.is_required() else "?"
-        parser.add_argument(name, nargs=count, metavar=name.upper(), help=text)  # type: ignore[arg-type]
+        parser.add_argument(name, nargs=count, default=[], metavar=name.upper(), help=text)  # type: ignore[arg-type]
     elif kind is bool:
         parser.add_argument(flag(name), action=argparse.BooleanOptionalAction, help=text)
     elif container is dict:

@@ -62,7 +62,7 @@ def usage() -> str:
 
 
 def _run(words: Sequence[str]) -> int:
-    if not words or words[0] in ("-h", "--help"):
+    if not words or words[0] in ("-h", "--help", "help"):
         print(usage())
         return 0
     name = words[0]

@@ -138,8 +138,12 @@ def _produce(stage: Pinned, output: outputs.Output, name: str, around: Surroundi
     run = tracking.Run(name, attempt, lambda: lineage.describe(stage, output.uri), parent=around.job_run)
 
     def place(request: ResourceSettings) -> Placement:
-        run.open()  # the stage's cheap checks have passed, so there is now a run worth recording
-        return session.place(request)
+        # The stage's cheap checks have passed, so there is a run worth recording. Ray starts meanwhile.
+        opening = in_background(run.open)
+        try:
+            return session.place(request)
+        finally:
+            opening.result()
 
     context = StageContext(
         name,

@@ -111,7 +111,7 @@ def _listed(value: Any) -> list[Any]:
 
 def _same(a: Any, b: Any) -> bool:
     try:
-        return float(a) == float(b)  # YAML reads 1e-6 as text and 1.0e-6 as a number
+        return float(a) == float(b)  # a selector's values are text
     except (TypeError, ValueError):
         return label(a) == label(b)
 

@@ -16,6 +16,7 @@ from bmc_platform.settings import Input, Settings
 
 # Smaller files are hashed every time. A larger one is hashed again only once it has been touched.
 LARGE_FILE_BYTES = 32 * 2**20
+CHECKPOINT_RECORD = "checkpoint.json"
 
 
 @dataclass(frozen=True)
@@ -128,7 +129,8 @@ def _files(item: Item) -> list[str]:
     found = sources.data_files(item.value, item.split) if item.kind == "data" else storage.files(item.value)
     if not found:
         raise UserError(f"Nothing to read at {item.value}, given as '{item.setting}'. Check the path.")
-    return found
+    # A checkpoint's record stands for its weights, which are huge, and which a live run prunes.
+    return [uri for uri in found if storage.name(uri) == CHECKPOINT_RECORD] or found
 
 
 def _file_digest(uri: str) -> str:

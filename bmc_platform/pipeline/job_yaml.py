@@ -1,6 +1,7 @@
 """Reading a job's YAML, within limits, and with no key silently replacing another."""
 
-from typing import Any
+import re
+from typing import Any, ClassVar
 
 import yaml
 
@@ -10,8 +11,21 @@ MOST_CHARACTERS = 200_000
 MOST_VALUES = 50_000
 DEEPEST = 12
 
+# YAML 1.2's plain values. PyYAML's own read 010 as 8, `no` as false and 1e-6 as text.
+_PLAIN = {
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?(0|[1-9][0-9]*)",
+    "float": r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)",
+    "merge": r"<<",
+}
+
 
 class _Loader(yaml.SafeLoader):
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+        None: [(f"tag:yaml.org,2002:{tag}", re.compile(rf"({form})\Z")) for tag, form in _PLAIN.items()]
+    }
+
     def __init__(self, text: str) -> None:
         super().__init__(text)
         self._depth = 0

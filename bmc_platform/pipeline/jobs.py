@@ -125,7 +125,15 @@ def _override_items(overrides: Overrides) -> list[tuple[str, Any]]:
     if bad := [text for text in overrides if "=" not in text]:
         raise UserError(f"Write the override '{bad[0]}' as KEY=VALUE, such as train.lr=1e-6.")
     pairs = (text.split("=", 1) for text in overrides)
-    return [(key, job_yaml.parse(value, f"the value of {key}")) for key, value in pairs]
+    return [(key, _override_value(key, text)) for key, text in pairs]
+
+
+def _override_value(key: str, text: str) -> Any:
+    if not text.strip():  # as an unset shell variable leaves it
+        raise UserError(f"The override '{key}=' has no value. For the default, write {key}=null.")
+    # Anything else is taken as it stands, so that a path may hold `#`, `*` or `: `.
+    is_yaml = text[0] in "[{\"'" or re.fullmatch(r"[-+]?[\w.][\w.+-]*", text)
+    return job_yaml.parse(text, f"the value of {key}") if is_yaml else text
 
 
 def _override(written: dict[str, Any], key: str, value: Any) -> None:

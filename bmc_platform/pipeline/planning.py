@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bmc_platform import storage
+from bmc_platform.data.settings import SourceSettings
 from bmc_platform.errors import UserError, nearest
 from bmc_platform.pipeline import graph, inputs, picking, screening
 from bmc_platform.pipeline.graph import LIKE, PICK, Node
@@ -32,7 +33,20 @@ class Plan:
 def plan_job(job: JobSource, overrides: Overrides = (), *, out: str | Path | None = None) -> Summary:
     """Check a job and list its runs, without the network."""
     plan = make_plan(job, overrides, out)
+    check_data(plan)
     return {**about(plan), "dry_run": True, "stages": [entry(node) for node in plan.nodes]}
+
+
+def check_data(plan: Plan) -> None:
+    """Look once at each file in each way that it is read, however many runs of a sweep share it."""
+    seen = set()
+    for node, draft in plan.drafts.items():
+        reading = draft.model_dump(include={*SourceSettings.model_fields, "method", "loser"})
+        way = repr((node.kind, reading))
+        if way not in seen and not reading.get("data", REFERENCE).startswith(REFERENCE):
+            seen.add(way)
+            with _blamed_on(node):
+                load("pipeline.preview:check_first_row")(node.kind, draft)
 
 
 def about(plan: Plan) -> Summary:

@@ -32,6 +32,8 @@ def run_job(
     _check_reachable(plan)
     folder = outputs.Output(plan.out, is_file=False)
     _check_is_ours(folder)
+    if outputs.read_claim(folder) is None:  # a job that is being resumed or reused should not wait for this
+        planning.check_data(plan)
     cache = storage.absolute(cache or storage.join(plan.out, ".bmc-cache"))
     execution.require_shared(list(plan.drafts.values()), plan.out, cache)
     execution.carry_secrets(*plan.drafts.values())

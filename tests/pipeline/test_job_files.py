@@ -52,6 +52,24 @@ def test_overrides_reach_vars_settings_and_sweeps(job):
     assert drafts(job, "bridge.columns.prompt=q")["bridge.screen"].columns == {"prompt": "q"}
 
 
+def test_values_mean_what_they_look_like(job, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "set: #1.jsonl").write_bytes((tmp_path / "pairs.jsonl").read_bytes())
+    job.write_text(JOB.replace("sweep:", "max_steps: 010, sweep:").replace("seed: [1, 2]", "lr: [1e-6]"))
+    assert drafts(job)["train[method=dpo,lr=1e-06]"].max_steps == 10
+    for path in ("set: #1.jsonl", "*.jsonl"):
+        assert drafts(job, f"bridge.data={path}")["bridge"].data == str(tmp_path / path)
+    assert drafts(job, "bridge.columns.prompt=no")["bridge"].columns == {"prompt": "no"}
+
+
+def test_a_dry_run_finds_a_file_that_a_stage_cannot_start_on(job, tmp_path):
+    with pytest.raises(UserError, match=r"Stage 'train\[method=dpo-bmc.*bmc bridge"):
+        plan_job(job, {"train.data": tmp_path / "pairs.jsonl"})
+    (tmp_path / "pairs.jsonl").write_text('{"left": "a", "right": "b"}')
+    with pytest.raises(UserError, match=r"Stage 'bridge'.*left"):
+        plan_job(job)
+
+
 def test_a_path_starts_from_where_it_was_written(job, tmp_path, monkeypatch):
     (tmp_path / "elsewhere").mkdir()
     (tmp_path / "elsewhere" / "pairs.jsonl").write_text("{}")
@@ -84,7 +102,7 @@ def test_a_grid_gives_each_point_once(pairs_file, sizes):
 
 @given(st.text(":-[]{},&*!#?$'\"\n astgerun01", max_size=40))
 def test_any_override_is_taken_or_explained(pairs_file, text):
-    job = {"stages": {"t": {"run": "train", "data": pairs_file, "model": "a/b"}}}
+    job = {"stages": {"t": {"run": "train", "data": pairs_file, "model": "a/b", "method": "dpo"}}}
     for key in ("t.sweep", "t.lr", "t.model", "t.run", "t.like", "baseline"):
         try:
             assert plan_job(job, [f"{key}={text}"])["stages"]
@@ -100,6 +118,10 @@ def test_any_override_is_taken_or_explained(pairs_file, text):
         (["modle=x"], "Unknown override 'modle'. Did you mean 'model'"),
         (["lr=1"], "Did you mean 'train.lr'"),
         (["train.lr"], "KEY=VALUE"),
+        (["train.lr="], "has no value"),
+        (["train.max_steps=yes"], "Bad value for 'max_steps'"),
+        (["bridge.split=2024"], "put it in quotes"),
+        (["train.method=dpo-bmd"], r"Did you mean 'dpo-bmc'\?$"),
         (["train.lr=-1"], "Bad value for 'lr'"),
         (["train.run=trian"], "Did you mean 'train'"),
         (["train.model=${modle}"], "Unknown var 'modle'"),
