@@ -1,21 +1,23 @@
 """How busy `bmc bridge` keeps an endpoint with uneven latency, and whether its memory grows with the rows.
 
-    python -m benchmarks.endpoint [--scale 0.1]
+    python -m benchmarks.endpoint [--only busy|memory] [--scale 0.1]
 
 The endpoint is on loopback and edits by rule. Memory is the peak proportional set size of the command and
-every process that it starts, Ray's included.
+every process that it starts, Ray's included. The exit status is 1 if a target is missed.
 """
 
 import argparse
 import asyncio
 import json
 import math
+import os
 import random
 import subprocess
 import sys
 import tempfile
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -24,10 +26,33 @@ from tests.bridging.server import MODEL, Call, by_rule, serving
 
 CONCURRENCY = 64
 WORDS_PER_RESPONSE = 150
-SPREAD = 0.8  # of the logarithm of the latency
+MEAN_LATENCY, SPREAD = 0.8, 0.8  # in seconds, and of the latency's logarithm
 STALL_SHARE, STALL_SECONDS = 0.01, 10.0
-# (rows, mean seconds for an answer). The first run is for the busy share, and the others are for memory.
-RUNS = [(2_000, 0.8), (6_000, 0.0), (60_000, 0.0)]
+BUSY_ROWS, MEMORY_ROWS = 2_000, (6_000, 60_000)
+LEAST_BUSY, MOST_GROWTH = 0.95, 0.10
+
+
+@dataclass(frozen=True)
+class Run:
+    spans: list[tuple[float, float]]  # when the server worked on each request
+    seconds: float
+    peak_mib: float
+
+    @property
+    def busy(self) -> float:
+        """The mean share of the allowed requests that the server held, from the first request to the last.
+
+        After the last one no client could keep the slots full.
+        """
+        first, last = min(self.spans)[0], max(self.spans)[0]
+        return sum(min(end, last) - start for start, end in self.spans) / (CONCURRENCY * (last - first))
+
+    def __str__(self) -> str:
+        rate = len(self.spans) / (max(self.spans)[0] - min(self.spans)[0])
+        return (
+            f"{len(self.spans):,} rows in {self.seconds:.0f} s, "
+            f"{rate:,.0f} requests a second, peak memory {self.peak_mib:,.0f} MiB"
+        )
 
 
 def write_pairs(path: Path, rows: int) -> None:
@@ -36,11 +61,7 @@ def write_pairs(path: Path, rows: int) -> None:
     with path.open("w") as file:
         for row in range(rows):
             chosen, rejected = (" ".join(chance.choices(vocabulary, k=WORDS_PER_RESPONSE)) for _ in range(2))
-            pair = {
-                "prompt": f"Question {row}?",
-                "chosen": f"{chosen} right",
-                "rejected": f"{rejected} wrong",
-            }
+            pair = {"prompt": f"Row {row}?", "chosen": f"{chosen} right", "rejected": f"{rejected} wrong"}
             file.write(json.dumps(pair) + "\n")
 
 
@@ -54,30 +75,27 @@ def memory_mib(process: psutil.Process) -> float:
     return total / 2**20
 
 
-def busy_share(spans: list[tuple[float, float]], until: float) -> float:
-    """Of the allowed requests, the mean share that the server was working on, from the first request on."""
-    first = min(start for start, _ in spans)
-    return sum(min(end, until) - start for start, end in spans) / (CONCURRENCY * (until - first))
-
-
-def measure(rows: int, latency: float) -> list[str]:
+def measure(rows: int, *, uneven: bool) -> Run:
+    """Without `uneven` latency the server answers at once, which is the hardest case for memory."""
     chance = random.Random(0)
     spans: list[tuple[float, float]] = []
 
     async def answer(call: Call) -> str:
-        if latency:
-            usual = chance.lognormvariate(math.log(latency) - SPREAD**2 / 2, SPREAD)
+        if uneven:
+            usual = chance.lognormvariate(math.log(MEAN_LATENCY) - SPREAD**2 / 2, SPREAD)
             await asyncio.sleep(STALL_SECONDS if chance.random() < STALL_SHARE else usual)
         spans.append((call.started, time.monotonic()))
         return await by_rule(call)
 
-    with tempfile.TemporaryDirectory() as folder, serving(answer, keep_calls=False) as server:
-        data, out = Path(folder) / "pairs.jsonl", Path(folder) / "bridged.jsonl"
-        write_pairs(data, rows)
-        command = [sys.executable, "-m", "bmc_platform", "bridge", "--data", str(data), "--out", str(out)]
-        command += ["--editor", MODEL, "--endpoint", server.url, "--concurrency", str(CONCURRENCY), "--json"]
+    with tempfile.TemporaryDirectory() as name, serving(answer, keep_calls=False) as server:
+        folder = Path(name)
+        write_pairs(folder / "pairs.jsonl", rows)
+        command = [sys.executable, "-m", "bmc_platform", "bridge", "--json", "--address", "local"]
+        command += ["--data", str(folder / "pairs.jsonl"), "--out", str(folder / "bridged.jsonl")]
+        command += ["--editor", MODEL, "--endpoint", server.url, "--concurrency", str(CONCURRENCY)]
+        private = os.environ | {"BMC_HOME": str(folder / "home"), "MLFLOW_TRACKING_URI": ""}
         started, peak = time.monotonic(), 0.0
-        with tempfile.TemporaryFile() as result, psutil.Popen(command, stdout=result) as process:
+        with tempfile.TemporaryFile() as result, psutil.Popen(command, stdout=result, env=private) as process:
             while process.poll() is None:
                 peak = max(peak, memory_mib(process))
                 time.sleep(1)
@@ -86,22 +104,32 @@ def measure(rows: int, latency: float) -> list[str]:
                 raise subprocess.CalledProcessError(process.returncode, command)
             result.seek(0)
             assert json.load(result)["statuses"] == {"accepted": rows} and len(spans) == rows
+    return Run(spans, seconds, peak)
 
-    first, last = min(start for start, _ in spans), max(start for start, _ in spans)
-    # Once the last row has been asked for, no client could keep the slots full.
-    busy = f"{busy_share(spans, last):.1%}" if latency else "-"
-    rate = f"{rows / (last - first):,.0f}"
-    return [f"{rows:,}", f"{latency:g} s", busy, rate, f"{seconds:.0f}", f"{peak:,.0f}"]
+
+def stays_busy(scale: float) -> bool:
+    run = measure(int(BUSY_ROWS * scale), uneven=True)
+    print(f"Uneven latency: {run}")
+    print(f"Busy: {run.busy:.1%} of {CONCURRENCY} slots (target: {LEAST_BUSY:.0%} or more)", flush=True)
+    return run.busy >= LEAST_BUSY
+
+
+def stays_flat(scale: float) -> bool:
+    small, large = (measure(int(rows * scale), uneven=False) for rows in MEMORY_ROWS)
+    growth = large.peak_mib / small.peak_mib - 1
+    print(f"No latency: {small}\nNo latency: {large}")
+    print(f"Memory: {growth:+.1%} for ten times the rows (target: under {MOST_GROWTH:+.0%})")
+    return growth < MOST_GROWTH
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    checks = {"busy": stays_busy, "memory": stays_flat}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--only", choices=checks)
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies every run's rows")
-    scale = parser.parse_args().scale
-    print("| Rows | Mean latency | Slots busy | Requests a second | Seconds in all | Peak MiB |")
-    print("| --- " * 6 + "|")
-    for rows, latency in RUNS:
-        print(f"| {' | '.join(measure(int(rows * scale), latency))} |", flush=True)
+    options = parser.parse_args()
+    met = [check(options.scale) for name, check in checks.items() if options.only in (None, name)]
+    sys.exit(not all(met))
 
 
 if __name__ == "__main__":

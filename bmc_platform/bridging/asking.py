@@ -13,6 +13,7 @@ from bmc_platform.bridging.sheet import Outcome, Sheet
 from bmc_platform.bridging.statuses import ACCEPTED, FAILED
 from bmc_platform.bridging.watch import Watch
 from bmc_platform.data.records import Pair, Tally
+from bmc_platform.data.sources import suffixes
 from bmc_platform.errors import StageError, UserError
 from bmc_platform.generation import pool
 from bmc_platform.generation.journal import Journal
@@ -21,12 +22,14 @@ from bmc_platform.stage import StageContext, Summary
 
 Judge = Callable[[Any, Completion], Outcome]
 QUOTED_ENDS = 80
+MOST_FRUITLESS_ROUNDS = 2
 
 
 def ask(
     sheet: Sheet, judge: Judge, model: str, settings: AskingSettings, context: StageContext, *, copies: bool
 ) -> Summary:
     """Give every open row an outcome, from saved answers first. Returns what that took."""
+    _check_name(context.out)
     total = sheet.open_rows()
     watch = Watch(total, settings)
     journal = Journal(context.work)
@@ -51,7 +54,7 @@ def ask(
     if resumed < total:
         generate = pool.connect(model, settings, context, copies=copies).generate
         with progress.bar(context.name, total, unit="row", done=resumed) as advance, closing(journal):
-            # One round is enough, unless a worker dies and takes finished rows with it.
+            fruitless = 0  # one round is enough, unless a worker is lost
             while left := sheet.open_rows():
                 with closing(generate(sheet.requests())) as arrivals:
                     for completions in arrivals:
@@ -61,8 +64,12 @@ def ask(
                         _raise_fatal(completions)
                         watch.check()
                         context.check_stop()
-                if sheet.open_rows() == left:
-                    raise StageError(f"The workers lost {left:,} rows. Run the same command again.")
+                fruitless = fruitless + 1 if sheet.open_rows() == left else 0
+                if fruitless == MOST_FRUITLESS_ROUNDS:
+                    raise StageError(
+                        f"Workers keep dying before they answer, with {left:,} rows left. Give them more "
+                        "memory or a lower --context-length. The answers so far are saved."
+                    )
     return {
         "statuses": sheet.statuses(),
         "accepted_share": watch.counts[ACCEPTED] / watch.judged if watch.judged else None,
@@ -111,6 +118,13 @@ def quoted(reply: str) -> str:
     """Enough of a reply to see why it was refused."""
     short = reply if len(reply) <= 2 * QUOTED_ENDS else f"{reply[:QUOTED_ENDS]} […] {reply[-QUOTED_ENDS:]}"
     return f"The model wrote {short!r}."
+
+
+def _check_name(out: str) -> None:
+    """Readers go by a file's ending, so under another format's the result would be unreadable."""
+    kind, compression = suffixes(out)
+    if compression or kind not in ("", "json", "jsonl", "ndjson"):
+        raise UserError(f"The output is plain JSON lines, so it cannot be {out}. End --out in .jsonl.")
 
 
 def _raise_fatal(completions: list[Completion]) -> None:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import lru_cache
 
 from bmc_platform.data.diff import WORD, edit_distance
 from evals.answers import is_correct
@@ -10,6 +11,7 @@ from evals.answers import is_correct
 OPENING = 200  # characters, within which a refusal shows itself
 SHINGLE = 6  # this many words in a row from the instruction are an echo of it
 LEAST_KNOWN_WORDS = 0.25
+SENTENCE_ENDS = (".", "!", "?")
 REFUSAL = re.compile(
     r"\bI(?:['’]m| am)? (?:really |simply |just |still )?(?:can ?not|can['’]t|won['’]t|will not|unable to|"
     r"not able to|not going to|must decline|(?:do not|don['’]t) feel comfortable)"
@@ -58,13 +60,27 @@ class Edit:
     improves: bool = True
 
 
+@lru_cache(maxsize=16)  # every gate splits the same few texts
 def words(text: str) -> list[str]:
     """Words and marks, without their spacing. They need no tokenizer, so any endpoint's edits compare."""
-    return [word for spaced in WORD.findall(text.rstrip()) if (word := spaced.strip())]
+    return list(map(str.lstrip, WORD.findall(text.rstrip())))
 
 
 def distance(a: str, b: str) -> float:
     return edit_distance(words(a), words(b))
+
+
+def is_cut_off(edit: Edit) -> bool:
+    """By the token limit, or by an editor that stops within a sentence that it was copying."""
+    ending = " ".join(edit.text.split()[-SHINGLE:])
+    theirs = [" ".join(own.split()) for own in (edit.draft, edit.other)]
+    return edit.cut_off or bool(
+        ending.count(" ") == SHINGLE - 1
+        and ending[-1] not in SENTENCE_ENDS
+        and theirs[0].endswith(SENTENCE_ENDS)
+        and not theirs[1].endswith(ending)
+        and any(own.rpartition(f"{ending} ")[2][:1].islower() for own in theirs if f"{ending} " in own)
+    )
 
 
 def is_refusal(edit: Edit) -> bool:
@@ -78,7 +94,7 @@ def is_refusal(edit: Edit) -> bool:
 
 def is_comment(edit: Edit) -> bool:
     text, draft, other, prompt = map(_plain, (edit.text, edit.draft, edit.other, edit.prompt))
-    echoed = _shingles(_plain(edit.instruction)) & _shingles(text)
+    echoed = (shingle for shingle in _shingles(edit.instruction) if shingle in text)
     repeats_prompt = text.startswith(prompt) and prompt not in draft and prompt not in other
     repeats_both = draft in text and other in text and draft not in other and other not in draft
     return (
@@ -98,9 +114,9 @@ def is_copy(edit: Edit) -> bool:
 def is_unrelated(edit: Edit) -> bool:
     """Where two responses share little, any text at all can be closer to one than the other is."""
     telling = {
-        word for word in words(edit.text.casefold()) if len(word) > 3 or word.isdigit() or not word.isascii()
+        word for word in _plain(edit.text).split() if len(word) > 3 or word.isdigit() or not word.isascii()
     }
-    known = telling.intersection(words(f"{edit.prompt} {edit.draft} {edit.other}".casefold()))
+    known = telling.intersection("".join(map(_plain, (edit.prompt, edit.draft, edit.other))).split())
     return len(known) < LEAST_KNOWN_WORDS * len(telling)
 
 
@@ -110,7 +126,7 @@ def misses_its_aim(edit: Edit) -> bool:
 
 
 GATES: dict[str, Callable[[Edit], bool]] = {
-    "cut_off": lambda edit: edit.cut_off,
+    "cut_off": is_cut_off,
     "empty": lambda edit: not edit.text.strip(),
     "unchanged": lambda edit: edit.text.split() == edit.draft.split(),
     "refusal": is_refusal,
@@ -137,9 +153,10 @@ def _says_anew(pattern: re.Pattern[str], text: str, edit: Edit) -> bool:
 
 
 def _plain(text: str) -> str:
-    return f" {' '.join(words(text.casefold()))} "
+    return f" {' '.join(words(text)).casefold()} "
 
 
-def _shingles(plain: str) -> set[str]:
-    parts = plain.split()
+@lru_cache(maxsize=4)
+def _shingles(instruction: str) -> set[str]:
+    parts = _plain(instruction).split()
     return {" ".join(parts[start : start + SHINGLE]) for start in range(len(parts) - SHINGLE + 1)}

@@ -13,7 +13,13 @@ from bmc_platform.bridging.statuses import ACCEPTED, ALREADY_RIGHT, NOT_TEXT
 from bmc_platform.data.diff import WORD
 from bmc_platform.data.reading import read_pairs, read_questions
 from bmc_platform.data.records import Pair, Question, Tally
-from bmc_platform.generation.requests import Completion, Request, rough_tokens
+from bmc_platform.generation.requests import (
+    REASONING_END,
+    Completion,
+    Request,
+    rough_tokens,
+    without_reasoning,
+)
 from bmc_platform.stage import StageContext, Summary
 from evals.answers import is_correct
 
@@ -66,18 +72,17 @@ def _judge(settings: PairsSettings, source: Question | Pair, reply: Completion) 
     winner = source.solution if isinstance(source, Question) else source.chosen[0]["content"]
     if reply.cut_off:
         return Outcome("cut_off", asking.quoted(reply.text))
-    if not reply.text.strip():
+    # Against a winner with no reasoning, a loser's would only teach the model not to reason.
+    text = without_reasoning(reply.text, keep=len(REASONING_END.findall(winner)))
+    text = text if text == reply.text else text.lstrip()
+    if not text.strip():
         return Outcome("empty")
-    if reply.text.split() == winner.split():
+    if text.split() == winner.split():
         return Outcome(ALREADY_RIGHT)
     must_be_wrong = isinstance(source, Question) and not settings.keep_correct
-    if (
-        must_be_wrong
-        and source.answer
-        and is_correct(reply.text, source.answer, source.prompt[-1]["content"])
-    ):
+    if must_be_wrong and source.answer and is_correct(text, source.answer, source.prompt[-1]["content"]):
         return Outcome(ALREADY_RIGHT)
-    return Outcome(ACCEPTED, made=reply.text)
+    return Outcome(ACCEPTED, made=text)
 
 
 def _own_rows(sheet: Sheet, tally: Tally) -> Iterator[dict[str, Any]]:

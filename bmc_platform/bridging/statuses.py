@@ -16,7 +16,7 @@ MEANINGS = {
     ALREADY_RIGHT: "the model's own answer is right",
     NOT_SELECTED: "outside the proportion",
     NOT_TEXT: "a response is more than text, such as a tool call",
-    "cut_off": "ended at the token limit",
+    "cut_off": "ended at the token limit, or within a sentence",
     "empty": "no text",
     "unchanged": "the same words as before",
     "refusal": "the editor declined",

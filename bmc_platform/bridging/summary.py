@@ -53,6 +53,10 @@ def _result(summary: Summary, label: str, *more: tuple[str, str]) -> RenderableT
         *more,
         ("Tokens", tokens if summary["cost"] is None else f"{tokens}, costing {_money(summary)}"),
     ]
+    if summary["unanswered"]:
+        lines.append(
+            ("No answer", f"{summary['unanswered']:,}; the command asks for these again if it is rerun")
+        )
     return Group(_facts(*lines), *_statuses(summary))
 
 

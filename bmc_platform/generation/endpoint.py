@@ -4,6 +4,7 @@ import asyncio
 import os
 import threading
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any
 
 from bmc_platform.errors import UserError
@@ -18,6 +19,8 @@ from bmc_platform.generation.requests import (
 from bmc_platform.generation.settings import GenerationSettings
 from evals.client import Client, Endpoint, Reply
 from evals.errors import EndpointError, PromptTooLong, RequestFailed, RequestRefused
+
+WORTH_ASKING_AGAIN = 1.25  # times the limit that cut an answer off
 
 
 def _client(model: str, settings: GenerationSettings) -> Client:
@@ -84,20 +87,10 @@ class EndpointWriter:
         return Completion(request.row, fault="fatal", detail=self._fatal)
 
     async def _answer(self, request: Request) -> Completion:
-        """Ask, and ask again with more room if the default limit cut the model off as it reasoned."""
-        roomy = self._reasons
-        try:
-            replies = [await self._ask(request, reasons=roomy)]
-        except RequestRefused:
-            if not roomy:
-                raise
-            replies = [await self._ask(request, reasons=False)]  # the room does not fit this row
-        if not (roomy or self._settings.max_tokens) and _cut_off_by_reasoning(replies[0]):
-            try:
-                replies.append(await self._ask(request, reasons=True))
-                self._reasons = True
-            except RequestRefused:
-                pass  # the server allows no more, so the answer stays cut off
+        if self._settings.max_tokens:
+            replies = [await self._ask(request, self._settings.max_tokens)]
+        else:
+            replies = await self._ask_with_room(request)
         return Completion(
             request.row,
             replies[-1].text,
@@ -106,15 +99,41 @@ class EndpointWriter:
             sum(reply.completion_tokens or rough_tokens(reply.text) for reply in replies),
         )
 
-    async def _ask(self, request: Request, *, reasons: bool) -> Reply:
-        body: dict[str, Any] = {"max_tokens": request.token_limit(self._settings.max_tokens, reasons=reasons)}
+    async def _ask_with_room(self, request: Request) -> list[Reply]:
+        """Ask, and ask once more if the answer shows that the default limit was too low for this model."""
+        limit = request.token_limit(reasons=self._reasons)
+        try:
+            first = await self._ask(request, limit)
+        except RequestRefused as error:
+            if not self._reasons or isinstance(error, PromptTooLong):
+                raise
+            return [await self._ask(request, request.token_limit(reasons=False))]
+        reasons = self._reasons or _cut_off_by_reasoning(first)
+        needed = request.token_limit(reasons=reasons, prompt_tokens=first.prompt_tokens)
+        if not first.cut_off or needed < WORTH_ASKING_AGAIN * limit:
+            return [first]
+        try:
+            second = await self._ask(request, needed)
+        except RequestRefused:
+            return [first]  # the server allows no more, so the answer stays cut off
+        self._reasons |= reasons
+        return [first, second]
+
+    async def _ask(self, request: Request, limit: int) -> Reply:
+        body: dict[str, Any] = {}
         if self._temperature is not None:
             body["temperature"] = self._temperature
         if self._temperature:
             body["seed"] = request.seed(self._settings.seed)
         if request.tools:
             body["tools"] = request.tools
-        return await self._client.chat(request.messages, **body)
+        try:
+            reply = await self._client.chat(request.messages, max_tokens=limit, **body)
+        except PromptTooLong:
+            # Servers count the whole limit against the context. With none they allow what is left of it.
+            return await self._client.chat(request.messages, **body)
+        # Some servers report every answer as finished.
+        return replace(reply, cut_off=True) if reply.completion_tokens == limit else reply
 
 
 def _cut_off_by_reasoning(reply: Reply) -> bool:

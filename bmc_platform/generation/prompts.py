@@ -8,7 +8,7 @@ from bmc_platform.data.records import BadRow
 from bmc_platform.data.rendering import encode, end_of_turn_ids, prompt_ids, refuse_delimiters
 from bmc_platform.data.templates import load_tokenizer
 from bmc_platform.generation import engine_types
-from bmc_platform.generation.requests import Completion, Request
+from bmc_platform.generation.requests import REASONING_END, REASONING_START, Completion, Request
 from bmc_platform.generation.settings import GenerationSettings
 
 
@@ -26,6 +26,13 @@ class Prompts:
         self._reasons = any(
             word in str(self.tokenizer.chat_template).lower() for word in ("think", "reasoning")
         )
+        # Some tokenizers count the marks around reasoning as special. Without them it would pass for answer.
+        self._unwritten = {
+            number
+            for number, token in self.tokenizer.added_tokens_decoder.items()
+            if token.special
+            and not (REASONING_START.match(token.content) or REASONING_END.match(token.content))
+        }
 
     def encode(self, request: Request) -> engine_types.Request | Completion:
         """What to ask the engine, or the fault of a request that cannot be asked."""
@@ -39,7 +46,9 @@ class Prompts:
         if len(ids) >= self.context:
             detail = f"The prompt has {len(ids):,} tokens, and the context holds {self.context:,}."
             return Completion(request.row, fault="too_long", detail=detail)
-        limit = request.token_limit(self._settings.max_tokens, reasons=self._reasons)
+        limit = self._settings.max_tokens or request.token_limit(
+            reasons=self._reasons, prompt_tokens=len(ids)
+        )
         return engine_types.Request(
             ids,
             max_tokens=min(limit, self.context - len(ids)),
@@ -51,7 +60,8 @@ class Prompts:
         """The whole answer, prefix included: some tokenizers drop the space that a text starts with."""
         stopped = len(generated) > 0 and generated[-1] in self.stop_ids
         ids = [*self._ids(prefix), *(generated[:-1] if stopped else generated)]
-        text = self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        written = [number for number in ids if number not in self._unwritten]
+        text = self.tokenizer.decode(written, clean_up_tokenization_spaces=False)
         return Completion(row, text, not stopped, prompt_tokens, len(generated))
 
     def _ids(self, text: str) -> list[int]:

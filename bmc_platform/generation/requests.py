@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 REASONING_TOKENS = 8192
+TEMPLATE_TOKENS = 100  # about the most that a chat template adds to a prompt
 REASONING_START = re.compile(r"\s*(?:<(?:think|thinking|reasoning)>|\[THINK\])")
 # The last is what is left of gpt-oss's channel marks once special tokens are dropped.
 REASONING_END = re.compile(r"</(?:think|thinking|reasoning)>|\[/THINK\]|assistantfinal")
@@ -24,11 +25,14 @@ class Request:
     prefix: str = ""  # the answer starts with this, and the model continues it
     least_tokens: int = 0  # of the default limit
 
-    def token_limit(self, max_tokens: int | None, *, reasons: bool) -> int:
-        """The user's limit, else one that a good answer keeps well within and a loop soon meets."""
-        return (
-            max_tokens or max(2 * self.expected_tokens + 128, self.least_tokens) + REASONING_TOKENS * reasons
-        )
+    def token_limit(self, *, reasons: bool, prompt_tokens: int | None = None) -> int:
+        """The default limit, which a good answer keeps well within and a loop soon meets.
+
+        The prompt's true count, once known, shows a tokenizer that needs far more for this kind of text.
+        """
+        density = max(1, (prompt_tokens or 0) / (rough_prompt_tokens(self) + TEMPLATE_TOKENS))
+        answer = max(int(2 * density * self.expected_tokens) + 128, self.least_tokens)
+        return answer + REASONING_TOKENS * reasons
 
     def seed(self, base: int) -> int:
         """A seed of the row's own, so that a sample does not depend on the order of work."""

@@ -24,5 +24,5 @@ def write(uri: str, requests: Iterable[Request], rows_per_shard: int) -> list[Sp
 
 
 def read(uri: str, start: int, end: int) -> list[Request]:
-    fs, path = storage.filesystem(uri)
-    return [Request(**json.loads(line)) for line in fs.cat_file(path, int(start), int(end)).splitlines()]
+    lines = storage.read_range(uri, int(start), int(end)).splitlines()
+    return [Request(**json.loads(line)) for line in lines]

@@ -1,9 +1,12 @@
 """Completions that leave a Ray Dataset as they finish, and not when the slowest of their batch does."""
 
 import json
+import logging
+import os
 import queue
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any, Protocol
@@ -11,12 +14,18 @@ from typing import Any, Protocol
 import pyarrow as pa
 import ray
 from ray.data import ActorPoolStrategy, Dataset
+from ray.exceptions import NodeDiedError, ObjectLostError, OutOfMemoryError, RayActorError
 
 from bmc_platform.errors import StageError
 from bmc_platform.generation import shards
 from bmc_platform.generation.requests import Arrivals, Completion, Request
+from bmc_platform.progress import say
 
 SECONDS_BETWEEN_BLOCKS = 0.25
+LOST = (RayActorError, NodeDiedError, ObjectLostError, OutOfMemoryError)
+
+# `max_restarts` has no named parameter, and Ray's own vLLM stage passes its options in the same way.
+warnings.filterwarnings("ignore", "`ray_remote_args(_fn)?` is deprecated")
 
 
 class Writer(Protocol):
@@ -88,13 +97,21 @@ def through_writers(
             max_concurrent_calls_per_actor=overlap,
             enable_true_multi_threading=True,
         ),
+        # Ray would rerun whole shards, finished rows and all, and without end if a row exhausts memory.
+        max_restarts=0,
         **actor_options,
     )
     return arrivals(written, from_block)
 
 
 def arrivals(dataset: Dataset, read: Callable[[Any], list[Completion]]) -> Arrivals:
-    """Run the dataset. Yields a few times a second, if only an empty list. Closing it ends the actors."""
+    """Run the dataset. Yields a few times a second, if only an empty list. Closing it ends the actors.
+
+    It ends early when a worker is lost, and the caller asks again for what is missing.
+    """
+    if not os.environ.get("BMC_RAY_LOGS"):
+        for handler in logging.getLogger("ray.data").handlers:
+            handler.setLevel(logging.CRITICAL)  # a worker's failure gets one message, and no traceback
     inbox: queue.Queue[list[Completion] | BaseException | None] = queue.Queue()
     # Ray Data's public iterators block until there is output, and give no handle to stop the work with.
     executor = dataset._create_executor()
@@ -117,6 +134,9 @@ def arrivals(dataset: Dataset, read: Callable[[Any], list[Completion]]) -> Arriv
             except queue.Empty:
                 arrived = []
             if arrived is None:
+                return
+            if isinstance(arrived, LOST) and not getattr(arrived, "actor_init_failed", False):
+                say("A generation worker was lost, with its node or for lack of memory.")
                 return
             if isinstance(arrived, BaseException):
                 cause = str(arrived).strip().rpartition("\n")[2] or type(arrived).__name__

@@ -23,9 +23,10 @@ def last_word_from_reference(parts):
     return f"{parts['draft'].rpartition(' ')[0]} {parts['reference'].split()[-1]}"
 
 
-def completion(text, finish="stop"):
+def completion(text, finish="stop", prompt_tokens=100, completion_tokens=10):
     choice = {"index": 0, "message": {"role": "assistant", "content": text}, "finish_reason": finish}
-    return web.json_response({"choices": [choice], "usage": {"prompt_tokens": 100, "completion_tokens": 10}})
+    usage = {"prompt_tokens": prompt_tokens, "completion_tokens": completion_tokens}
+    return web.json_response({"choices": [choice], "usage": usage})
 
 
 def error(status, message, **headers):

@@ -1,10 +1,12 @@
-"""Running a stage on recorded answers, which needs neither Ray nor a model."""
+"""Running a stage as a command, or on recorded answers, which needs neither Ray nor a model."""
 
+import json
 from contextlib import closing
 
 from bmc_platform.generation.journal import Journal
 from bmc_platform.generation.requests import Completion
 from bmc_platform.stage import StageContext
+from tests.bridging.server import MODEL
 from tests.support import tiny
 
 
@@ -26,3 +28,17 @@ def replayed(run, settings, folder, answers):
 
 def text(row, side):
     return row[side][0]["content"]
+
+
+def number_of(call):
+    """`tiny.sample_pairs` opens each sum with its position."""
+    return int(call.parts["prompt"].split()[2]) + 1
+
+
+def command(data, url, out, *more):
+    return ("bridge", "--data", data, "--editor", MODEL, "--endpoint", url, "--out", out, *more)
+
+
+def saved_rows(folder):
+    parts = folder.glob("**/answers/*.json")
+    return {saved["row"] for part in parts for saved in json.loads(part.read_text())["completions"]}

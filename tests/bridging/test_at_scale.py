@@ -16,8 +16,7 @@ import pytest
 from aiohttp import web
 
 from tests.bridging.server import by_rule, completion, error, last_word_from_reference, serving
-from tests.bridging.support import text
-from tests.bridging.test_command import command, number_of
+from tests.bridging.support import command, number_of, saved_rows, text
 from tests.support import tiny
 
 pytestmark = pytest.mark.slow
@@ -30,11 +29,6 @@ def wait_until(condition, seconds=240):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.05)
-
-
-def saved_rows(folder):
-    parts = folder.glob("*.work/*/answers/*.json")
-    return {saved["row"] for part in parts for saved in json.loads(part.read_text())["completions"]}
 
 
 async def inject(fault, call):
@@ -88,9 +82,7 @@ def test_two_thousand_rows_survive_faults_and_a_kill(tmp_path):
         saved, wasted = saved_rows(tmp_path), len(answered) - before
         assert saved and not out.exists()
         unsaved = [killed - at for row, at in answered[:before] if row not in saved]
-        print(
-            f"unsaved: {len(unsaved)} rows, the oldest {max(unsaved, default=0):.1f} s; {wasted} after the kill"
-        )
+        print(f"{len(unsaved)} unsaved, the oldest {max(unsaved, default=0):.1f} s; {wasted} after the kill")
         resumed_from = len(answered)
         summary = json.loads(subprocess.run(arguments, stdout=subprocess.PIPE, check=True).stdout)
 

@@ -4,7 +4,9 @@ import asyncio
 import socket
 import threading
 from collections import Counter
+from contextlib import suppress
 
+import psutil
 import pytest
 
 from bmc_platform.bridging import stage
@@ -12,19 +14,10 @@ from bmc_platform.bridging.settings import BridgeSettings
 from bmc_platform.errors import Stopped
 from tests.bridging import server as endpoint
 from tests.bridging.server import MODEL, by_rule, error, serving
-from tests.bridging.support import context_in, text
+from tests.bridging.support import command, context_in, number_of, saved_rows, text
 from tests.support import tiny
 
 KEY = "sk-test-0123456789"
-
-
-def number_of(call):
-    """`tiny.sample_pairs` opens each sum with its position."""
-    return int(call.parts["prompt"].split()[2]) + 1
-
-
-def command(data, url, out, *more):
-    return ("bridge", "--data", data, "--editor", MODEL, "--endpoint", url, "--out", out, *more)
 
 
 def test_failures_are_recorded_and_the_rest_finish_in_order(bmc, ray_cluster, tmp_path, monkeypatch):
@@ -65,7 +58,7 @@ def test_failures_are_recorded_and_the_rest_finish_in_order(bmc, ray_cluster, tm
         faulty = False
         server.calls.clear()
         assert bmc(*arguments).json["statuses"] == {"accepted": 149, "too_long": 1}
-        assert sorted(map(number_of, server.calls)) == [3, 5]
+        assert set(map(number_of, server.calls)) == {3, 5}
 
 
 def test_a_bad_editor_is_stopped_early_and_its_answers_are_kept(bmc, ray_cluster, tmp_path):
@@ -89,6 +82,7 @@ def test_a_bad_editor_is_stopped_early_and_its_answers_are_kept(bmc, ray_cluster
     assert not out.exists()
 
 
+@pytest.mark.slow
 def test_credit_that_runs_out_stops_the_stage_and_loses_nothing(bmc, ray_cluster, pairs_file, tmp_path):
     credit = 10
 
@@ -106,20 +100,51 @@ def test_credit_that_runs_out_stops_the_stage_and_loses_nothing(bmc, ray_cluster
         assert bmc(*arguments).json["statuses"] == {"accepted": 24}
 
 
-def test_an_interrupt_ends_the_requests_in_flight(ray_cluster, pairs_file, tmp_path):
+def test_answers_are_saved_while_a_request_hangs_and_an_interrupt_ends_it(ray_cluster, pairs_file, tmp_path):
     context, hung_up = context_in(tmp_path, ray_cluster), threading.Event()
 
-    async def hang(call):
-        context.stop.set()
+    async def hang_on_one(call):
+        if number_of(call) != 3:
+            return await by_rule(call)
         try:
+            while len(saved_rows(tmp_path)) < 23:
+                await asyncio.sleep(0.05)
+            context.stop.set()
             await asyncio.sleep(600)
         finally:
             hung_up.set()
 
-    with serving(hang) as server:
+    with serving(hang_on_one) as server:
         with pytest.raises(Stopped):
             stage.run(BridgeSettings(data=str(pairs_file), editor=MODEL, endpoint=server.url), context)
         assert hung_up.wait(60)
+
+
+def kill_the_worker():
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            if "MapWorker" in " ".join(child.cmdline()):
+                child.kill()
+
+
+@pytest.mark.slow
+def test_a_lost_worker_is_replaced_but_not_for_ever(bmc, ray_cluster, pairs_file, tmp_path):
+    kills = 3
+
+    async def deadly(call):
+        nonlocal kills
+        if number_of(call) == 3 and kills:
+            while len(saved_rows(tmp_path)) < 23:
+                await asyncio.sleep(0.05)
+            kills -= 1
+            kill_the_worker()
+            await asyncio.sleep(600)
+        return await by_rule(call)
+
+    with serving(deadly) as server:
+        stopped = bmc(*command(pairs_file, server.url, tmp_path / "out.jsonl"))
+    assert stopped.status == 1 and "Workers keep dying" in stopped.err and "Traceback" not in stopped.err
+    assert Counter(map(number_of, server.calls)) == dict.fromkeys(range(1, 25), 1) | {3: 3}
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,8 @@ EDIT = gates.Edit(GOOD, LOSER, WINNER, PROMPT, INSTRUCTION, answer="12")
 
 REFUSED = [
     ("cut_off", {"cut_off": True}),
+    ("cut_off", {"text": "Tom has 3 boxes with 4 pens in each box, so he"}),
+    ("cut_off", {"text": "Tom has 3 boxes: four makes twelve, and therefore the"}),
     ("empty", {"text": " \n"}),
     ("unchanged", {"text": LOSER.replace(". ", ".\n")}),
     ("refusal", {"text": "I'm sorry, but I can't help with that."}),
@@ -48,6 +50,11 @@ REFUSED = [
 
 def test_a_small_right_edit_passes():
     assert gates.refusing_gate(EDIT) is None
+
+
+def test_an_edit_may_shorten_its_draft_by_whole_sentences():
+    loser = "Canberra is the capital of Australia. It lies on the coast, beside Perth."
+    assert gates.refusing_gate(gates.Edit(loser.partition(" It")[0], loser, "That is Canberra")) is None
 
 
 def test_the_setting_names_every_gate_and_each_has_a_case():

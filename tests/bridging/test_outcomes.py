@@ -11,7 +11,8 @@ from bmc_platform.data.prepare import prepare_pairs
 from bmc_platform.data.settings import TokenSettings
 from bmc_platform.errors import StageError, UserError
 from bmc_platform.generation.requests import Completion
-from tests.bridging.support import replayed, text
+from tests.bridging.server import serving
+from tests.bridging.support import command, replayed, text
 from tests.support import tiny
 
 WINNER, LOSER = "Two and two make 4.", "If you add two to two, the answer is 5."
@@ -137,6 +138,20 @@ def test_own_answers_become_losers_only_if_whole_and_wrong(tmp_path):
     assert "4 read, 1 written" in shown(summary.describe_pairs(result))
     _, rows = replayed(pairs.run, settings.model_copy(update={"keep_correct": True}), tmp_path, answers)
     assert [text(row, "rejected") for row in rows] == [EDIT, LOSER]
+
+
+def test_a_loser_has_no_reasoning_where_its_winner_has_none(tmp_path):
+    data = tiny.write_jsonl(tmp_path / "in.jsonl", [{"question": "What is 2 + 2?", "answer": "#### 4"}])
+    answer = f"Perhaps 4, or not.\n</think>\n\n{LOSER}"
+    _, (row,) = replayed(pairs.run, PairsSettings(data=str(data), model="m"), tmp_path, [answer])
+    assert text(row, "rejected") == LOSER
+
+
+@pytest.mark.parametrize("name", ["out.parquet", "out.jsonl.gz", "out.csv"])
+def test_an_output_named_as_another_format_is_refused_before_any_request(bmc, pairs_file, tmp_path, name):
+    with serving() as server:
+        result = bmc(*command(pairs_file, server.url, tmp_path / name))
+    assert result.status == 2 and "End --out in .jsonl" in result.err and not server.calls
 
 
 def test_a_continuation_starts_at_a_word():

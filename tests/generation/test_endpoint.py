@@ -17,7 +17,7 @@ def complete(server, rows, **values):
 
 
 def limits(server):
-    return [call.body["max_tokens"] for call in server.calls]
+    return [call.body.get("max_tokens") for call in server.calls]
 
 
 async def done(call):
@@ -59,6 +59,32 @@ def test_room_that_the_server_refuses_leaves_the_answer_cut_off():
     with serving(capped) as server:
         (answer,) = complete(server, 1)
     assert answer.cut_off and not answer.fault
+
+
+def test_a_tokenizer_that_needs_more_tokens_is_given_them():
+    async def dense(call):
+        fits = call.body["max_tokens"] > 300
+        return completion("Done." if fits else "Do", "stop" if fits else "length", prompt_tokens=315)
+
+    with serving(dense) as server:
+        assert complete(server, 1)[0].text == "Done."
+    assert limits(server) == [200, 344]
+
+
+def test_a_limit_that_does_not_fit_the_context_gives_way_to_what_does():
+    async def small_context(call):
+        return error(400, "The maximum context length is 128") if "max_tokens" in call.body else "Done."
+
+    with serving(small_context) as server:
+        assert complete(server, 1)[0].text == "Done."
+
+
+def test_an_answer_that_fills_its_limit_is_cut_off_whatever_the_server_says():
+    async def untruthful(call):
+        return completion("and so on", "stop", completion_tokens=call.body["max_tokens"])
+
+    with serving(untruthful) as server:
+        assert complete(server, 1, max_tokens=3)[0].cut_off
 
 
 def test_the_default_temperature_gives_way_to_the_server_but_the_users_does_not():

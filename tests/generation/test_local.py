@@ -1,5 +1,7 @@
 """The transformers engine on real Ray, held to transformers' own `generate`."""
 
+import shutil
+
 import pytest
 
 from bmc_platform.bridging import pairs
@@ -8,6 +10,7 @@ from bmc_platform.data.prepare import prepare_pairs
 from bmc_platform.data.settings import TokenSettings
 from bmc_platform.errors import StageError
 from bmc_platform.generation import pool
+from bmc_platform.generation.prompts import Prompts
 from bmc_platform.generation.requests import Completion, Request
 from bmc_platform.generation.settings import GenerationSettings
 from tests.bridging.support import context_in, replayed, text
@@ -49,6 +52,16 @@ def test_rows_match_plain_generation_and_a_bad_row_harms_no_other(ray_cluster, t
         expected = tokenizer.decode(whole[len(prompt) :], skip_special_tokens=True)
         cut_off = whole[-1] != tokenizer.eos_token_id
         assert completion == Completion(request.row, expected, cut_off, len(ids), len(whole) - len(ids))
+
+
+def test_special_tokens_are_dropped_except_those_that_mark_reasoning(tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.add_tokens(["[THINK]", "[/THINK]"], special_tokens=True)
+    tokenizer.save_pretrained(model)
+    ids = tokenizer.encode("[THINK]Hm.[/THINK]<|im_start|>We add.<|im_end|>")
+    completion = Prompts(str(model), GenerationSettings()).decode(1, "", 5, ids)
+    assert (completion.text, completion.cut_off) == ("[THINK]Hm.[/THINK]We add.", False)
 
 
 @pytest.mark.slow
