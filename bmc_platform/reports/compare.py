@@ -2,6 +2,7 @@
 
 import statistics
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 from bmc_platform import storage
@@ -13,6 +14,7 @@ from bmc_platform.reports.settings import CompareSettings
 from bmc_platform.stage import Summary
 
 FORMAT = 1
+NOTABLE_CUT_OFF = 0.05  # the share of a model's answers
 
 
 def run(settings: CompareSettings) -> Summary:
@@ -60,6 +62,8 @@ def summarise(board: Scoreboard, found: Runs, baseline: str | None) -> Summary:
     for benchmark, count in Counter(c.benchmark for c in board.columns if not c.length_controlled).items():
         if count > 1:
             notes.append(f"{benchmark} has {count} columns, because its judge, protocol or items differ.")
+    for column in board.columns:
+        notes += [] if column.length_controlled else _flaws(column, board.rows)
     return {
         "format": FORMAT,
         "baseline": baselines[0].name if len(baselines) == 1 else wanted,
@@ -67,6 +71,23 @@ def summarise(board: Scoreboard, found: Runs, baseline: str | None) -> Summary:
         "rows": [_describe_row(row, baselines) for row in board.rows],
         "notes": notes,
     }
+
+
+def _flaws(column: Column, rows: list[Row]) -> Iterator[str]:
+    """What moved a score, and was not the quality of the answers."""
+
+    def listed(key: str, least: float) -> str:
+        shares = {
+            row.name: statistics.fmean(e.result.get(key) or 0 for e in row.cells[column]) / column.items
+            for row in rows
+            if column in row.cells
+        }
+        return ", ".join(f"{name} {share:.1%}" for name, share in shares.items() if share > least)
+
+    if failed := listed("failed", 0):
+        yield f"On {column.name}, items that got no answer or no judgment are left out: {failed}."
+    if cut_off := listed("cut_off", NOTABLE_CUT_OFF):
+        yield f"On {column.name}, answers were cut off at the token limit: {cut_off}."
 
 
 def _rows_called(name: str, rows: list[Row]) -> list[Row]:
@@ -101,6 +122,7 @@ def _describe_column(column: Column) -> dict[str, Any]:
         "benchmark": column.benchmark,
         "metric": column.metric,
         "judge": column.judge,
+        "opponent": column.opponent,
         "n": column.items,
     }
 

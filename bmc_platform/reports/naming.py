@@ -108,6 +108,11 @@ def _model_name(output: Output) -> str:
     return short_name(model) if model else output.stage or output.name
 
 
+def opponent(versus: Output) -> str:
+    maker = versus.needs.get("baseline")
+    return maker.name if maker else short_name(versus.settings["baseline"])
+
+
 def short_name(model: str) -> str:
     is_path = model.startswith("/") or not storage.is_local(model)
     return storage.name(model.removesuffix("/model") if is_path else model.partition("@")[0])

@@ -51,6 +51,7 @@ def _content(found: Runs, baseline: str | None) -> dict[str, Any]:
         "outputs": found.sources(),
         "table": table,
         "differences": score_views.differences(table) if table else [],
+        "duels": list(score_views.duels(table)) if table else [],
         "answers": list(score_views.answers(board)),
         "bridges": found.of_kind("bridge"),
         "models": models,
@@ -62,12 +63,25 @@ def _content(found: Runs, baseline: str | None) -> dict[str, Any]:
         "splits": score_views.splits(models, board),
         "sweeps": score_views.sweeps(board),
         "tuning": score_views.sweeps(tuning),
+        "picks": [s for job in found.jobs for s in job.summary["stages"] if "winner" in s["summary"]],
         "pen": _pens([*(row.name for row in board.rows), *models]),
     }
 
 
 def _not_for_tuning(outputs: list[Output]) -> list[Output]:
     return [output for output in outputs if not output.tuning] or outputs
+
+
+def _facts(output: Output) -> dict[str, Any]:
+    """A run's settings and lineage. The page gets sent on, so of a local path it gives only the last part."""
+
+    def shown(value: Any) -> Any:
+        return ", ".join(map(naming.axis_text, value)) if isinstance(value, list) else naming.axis_text(value)
+
+    settings = output.settings | {setting: source.name for setting, source in output.needs.items()}
+    digests = {f"digest of {setting}": digest for setting, digest in output.manifest.inputs.items()}
+    facts = settings | digests | {"code": output.manifest.code, "MLflow run": output.manifest.mlflow_run_id}
+    return {name: shown(value) for name, value in facts.items() if value not in (None, [], {}, "")}
 
 
 def _pens(names: list[str]) -> Callable[[str], str]:
@@ -93,6 +107,7 @@ def _environment() -> Environment:
         "tables": tables,
         "frame": charts,
         "short_name": naming.short_name,
+        "facts": _facts,
         "meanings": REASONS | MEANINGS,
     }
     environment.filters["number"] = lambda value, style=".3g": "–" if value is None else format(value, style)

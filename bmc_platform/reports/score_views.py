@@ -27,6 +27,16 @@ def differences(table: Summary) -> list[dict[str, Any]]:
     return plots
 
 
+def duels(table: Summary) -> Iterator[dict[str, Any]]:
+    """Each head-to-head, and whether its win rate is further from 50 than noise."""
+    for column in (column for column in table["columns"] if column["opponent"]):
+        for row in table["rows"]:
+            if (cell := row["results"].get(column["name"])) and cell["interval"]:
+                low, high = cell["interval"]
+                direction = "gain" if low > 50 else "loss" if high < 50 else "level"
+                yield {"column": column, "model": row["model"], "direction": direction}
+
+
 def answers(board: Scoreboard) -> Iterator[dict[str, Any]]:
     """The first items on which the models' scores differ, whichever model that favours, then others."""
     for column in board.columns:
@@ -47,6 +57,7 @@ def answers(board: Scoreboard) -> Iterator[dict[str, Any]]:
                     items[record["index"]][name] = record
         yield {
             "name": column.name,
+            "opponent": column.opponent,
             "models": len(entries),
             "disputed": len(disputed),
             "shared": len(shared),

@@ -7,11 +7,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from bmc_platform import storage
 from bmc_platform.reports import naming
 from bmc_platform.reports.pooling import Items, Trial
 from bmc_platform.reports.runs import Output
 from evals import statistics
 
+ITEMS_FORMAT = 1  # the newest that can be read here
 # A model is asked in its own template, and seeds are pooled: neither makes another measurement.
 NOT_PROTOCOL = ("seed", "template")
 
@@ -24,6 +26,7 @@ class Column:
     items: int
     protocol: dict[str, Any]
     length_controlled: bool = False
+    opponent: str | None = None  # in a head-to-head, the model that was played against
     name: str = ""
 
 
@@ -83,18 +86,23 @@ def _entries(output: Output) -> Iterator[tuple[Column, Entry]]:
     for benchmark, result in output.summary["results"].items():
         if result["score"] is None:
             continue  # a group of lm-eval's tasks need not have a score of its own
+        storage.check_format(output.uri, result["items_format"], ITEMS_FORMAT)
         records = [
             (r["index"], r["score"], r.get("weight", 1)) for r in output.lines(benchmark, "items.jsonl")
         ]
         count = len(records) or result["n"]
         protocol = {k: v for k, v in result["protocol"].items() if not k.startswith(NOT_PROTOCOL)}
-        metric = result["metric"]
+        metric, opponent = result["metric"], None
         if output.kind == "versus":
             protocol["baseline"] = (output.settings | output.manifest.inputs)["baseline"]
-            metric += f" against {naming.short_name(output.settings['baseline'])}"
+            opponent = naming.opponent(output)
+            metric += f" against {opponent}"
         trial = Trial(seed, result["score"], result["interval"], _items(records, result["score"]))
         judge = result.get("judge")
-        yield Column(benchmark, metric, judge, count, protocol), Entry(output, result, trial)
+        yield (
+            Column(benchmark, metric, judge, count, protocol, opponent=opponent),
+            Entry(output, result, trial),
+        )
         if (controlled := result.get("length_controlled")) is not None:
             # It comes from a regression over all the items, so there is nothing to pair or resample.
             column = Column(benchmark, "length-controlled win rate", judge, count, protocol, True)

@@ -63,7 +63,8 @@ def legend(table: Summary) -> list[str]:
         lines.append("A score that is not a mean over items, such as a length-controlled one, is not tested.")
     for column in table["columns"]:
         if column["judge"]:
-            lines.append(f"{column['name']} is the {column['metric']}, judged by {column['judge']}.")
+            level = "; an interval that holds 50 shows no winner" * bool(column["opponent"])
+            lines.append(f"{column['name']} is the {column['metric']}, judged by {column['judge']}{level}.")
         elif column["metric"] != "accuracy":
             lines.append(f"{column['name']} is {column['metric']}, in its own unit if it is not a share.")
     return lines + table["notes"]

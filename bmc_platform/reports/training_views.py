@@ -3,19 +3,18 @@
 import math
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import islice
 from typing import Any
 
 from bmc_platform.reports import charts
 from bmc_platform.reports.runs import Output
-from bmc_platform.training.methods import LossConfig
+from bmc_platform.training.methods import LossConfig, parse_method
 
 Models = Mapping[str, Sequence[Output]]  # a model's name: its runs, one for each seed
 
 CURVES = {
     "loss": "Loss",
     "grad_norm": "Gradient norm, before clipping",
-    "val_kl": "KL from the reference, on held-out winners",
+    "val_kl": "KL on held-out winners, lower bound",
     "margin": "Reward margin",
     "logp_chosen": "Log-probability of winners",
     "logp_rejected": "Log-probability of losers",
@@ -48,12 +47,20 @@ def curves(models: Models, titles: Mapping[str, str]) -> list[dict[str, Any]]:
 
 
 def held_out(models: Models) -> list[dict[str, Any]]:
-    rows = [
-        {"name": name, "seeds": len(outputs)}
-        | {key: mean(o.summary.get(f"val_{key}") for o in outputs) for key in ("margin", "accuracy", "kl")}
-        for name, outputs in models.items()
-    ]
-    return [row for row in rows if row["margin"] is not None]
+    rows = []
+    for name, outputs in models.items():
+        row = {
+            key: mean(o.summary.get(f"val_{key}") for o in outputs) for key in ("margin", "accuracy", "kl")
+        }
+        if row["margin"] is not None:
+            first = outputs[0]
+            beta = _beta(first) if parse_method(first.summary["method"]).needs_reference else None
+            rows.append(row | {"name": name, "pairs": first.summary["held_out"], "beta": beta})
+    return rows
+
+
+def _beta(output: Output) -> float:
+    return output.settings.get("beta") or LossConfig.beta
 
 
 def span_confidence(models: Models) -> list[dict[str, Any]]:
@@ -80,30 +87,30 @@ def _surprise(responses: Iterable[dict[str, Any]]) -> dict[str, float | None]:
 
 
 def heat_maps(models: Models) -> list[dict[str, Any]]:
-    """β log(π/π_ref) for each token of a few pairs, under each model's first seed."""
-    maps = []
+    """β log(π/π_ref) for each token of a few prompts' pairs, under every model that scored them."""
+    by_prompt: dict[str, dict[str, dict[str, Any]]] = {}
     for name, (output, *_) in models.items():
-        pairs = list(islice(output.lines("tokens.jsonl"), HEAT_MAP_PAIRS))
-        if not pairs or pairs[0]["chosen"]["ref_logp"] is None:
-            continue
-        beta = output.settings.get("beta") or LossConfig.beta
-        shown = [
-            {
-                "prompt": pair["prompt"],
-                "sides": {label: _rewarded(pair[side], beta) for side, label in SIDES.items()},
-            }
-            for pair in pairs
-        ]
-        sizes = [
-            abs(t["reward"]) for pair in shown for side in pair["sides"].values() for t in side["tokens"]
-        ]
-        # One outlier must not wash out the rest.
-        full = statistics.quantiles(sizes, n=50, method="inclusive")[-1]
-        full = full if full and math.isfinite(full) else 1.0
-        maps.append(
-            {"name": name, "beta": beta, "full": full, "held_out": pairs[0]["held_out"], "pairs": shown}
-        )
+        for pair in output.lines("tokens.jsonl"):
+            if pair["chosen"]["ref_logp"] is not None:
+                by_prompt.setdefault(pair["prompt"], {}).setdefault(name, pair)
+    maps: list[dict[str, Any]] = []
+    unseen = set(models)
+    # Prompts that many models share come first. Models of other splits or data then get one of their own.
+    for prompt, pairs in sorted(by_prompt.items(), key=lambda item: -len(item[1])):
+        if len(maps) < HEAT_MAP_PAIRS or unseen & pairs.keys():
+            unseen -= pairs.keys()
+            rows = {name: _heat_row(pair, _beta(models[name][0])) for name, pair in pairs.items()}
+            maps.append({"prompt": prompt, "rows": rows})
     return maps
+
+
+def _heat_row(pair: dict[str, Any], beta: float) -> dict[str, Any]:
+    sides = {label: _rewarded(pair[side], beta) for side, label in SIDES.items()}
+    sizes = [abs(token["reward"]) for side in sides.values() for token in side["tokens"]]
+    # One outlier must not wash out the rest.
+    full = statistics.quantiles(sizes, n=50, method="inclusive")[-1]
+    full = full if full and math.isfinite(full) else 1.0
+    return {"sides": sides, "beta": beta, "full": full, "held_out": pair["held_out"]}
 
 
 def _rewarded(response: dict[str, Any], beta: float) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import uuid
 
 from bmc_platform import storage
 from evals.results import figures
-from tests.support.tiny import write_jsonl
+from tests.support.tiny import read_jsonl, write_jsonl
 
 HOSTILE = '<script>document.title="run"</script><img src="http://127.0.0.1:9/x" onerror="alert(1)">{{7*7}}'
 
@@ -34,6 +34,7 @@ def evaluation(path, scores, *, benchmark="gsm8k", weights=None, text="Because."
             "index": index,
             "prompt": f"Question {index}. {text}",
             "response": f"Answer {index} of {path.name}. {text}",
+            "gold": f"gold {index}",
             "verdict": "failed" if score is None else "correct" if score else "wrong",
             "score": score,
             "weight": 0 if score is None else weights[index] if weights else 1,
@@ -42,9 +43,18 @@ def evaluation(path, scores, *, benchmark="gsm8k", weights=None, text="Because."
     ]
     write_jsonl(path / benchmark / "items.jsonl", rows)
     protocol = {"data_sha256": f"{len(rows):064}", "seed": settings.get("seed", 0)}
-    summary = figures(rows) | {"metric": "accuracy", "judge": None, "protocol": protocol} | (result or {})
+    summary = figures(rows) | {"metric": "accuracy", "judge": None, "protocol": protocol, "items_format": 1}
+    summary |= result or {}
     settings = settings if "model" in settings else settings | {"responses": f"{path}.jsonl"}
     return finish(path, "eval", settings, {"results": {benchmark: summary}})
+
+
+def head_to_head(path, scores):
+    evaluation(path, scores, benchmark="prompts", result={"judge": "wise", "metric": "win rate"})
+    items = path / "prompts" / "items.jsonl"
+    write_jsonl(items, [row | {"baseline": "What the old one said."} for row in read_jsonl(items)])
+    summary = storage.read_manifest(str(path)).summary
+    return finish(path, "versus", {"model": "org/new", "baseline": "org/old"}, summary)
 
 
 def response(text="two"):
@@ -56,7 +66,7 @@ def response(text="two"):
     }
 
 
-def training(path, method="dpo", *, steps=30, text="two", **settings):
+def training(path, method="dpo", *, steps=30, text="two", prompts=("Count.",), **settings):
     path.mkdir(parents=True)
     noise = random.Random(path.name)
     lines = [
@@ -69,15 +79,9 @@ def training(path, method="dpo", *, steps=30, text="two", **settings):
         for step in range(1, steps + 1)
     ]
     write_jsonl(path / "metrics.jsonl", lines)
-    pair = {
-        "row": 0,
-        "prompt": f"Count. {text}",
-        "held_out": True,
-        "chosen": response(text),
-        "rejected": response(),
-    }
-    write_jsonl(path / "tokens.jsonl", [pair])
-    summary = {"method": method, "val_margin": 0.54, "val_accuracy": 0.722, "val_kl": 0.1}
+    pair = {"row": 0, "held_out": True, "chosen": response(text), "rejected": response()}
+    write_jsonl(path / "tokens.jsonl", [pair | {"prompt": f"{prompt} {text}"} for prompt in prompts])
+    summary = {"method": method, "val_margin": 0.54, "val_accuracy": 0.722, "val_kl": 0.1, "held_out": 90}
     summary |= {"mean_grad_norm": 2.5, "edit_distance": 0.4}
     return finish(
         path, "train", {"method": method, "beta": 0.1, "model": "org/start", "seed": 0} | settings, summary
@@ -91,11 +95,11 @@ def bridged(path, text="seven"):
     summary = {
         "rows": 10,
         "written": 9,
-        "statuses": {"bridged": 8, "copied": 1},
-        "dropped": {"needs_no_change": 1},
+        "statuses": {"accepted": 8, "copied": 1},
+        "dropped": {"no_change": 1},
         "edit_distance_before": 0.8,
         "edit_distance_after": 0.25,
-        "samples": [{"row": 3, "prompt": f"Add. {text}", "status": "bridged", "diff": diff}],
+        "samples": [{"row": 3, "prompt": f"Add. {text}", "status": "accepted", "diff": diff}],
     }
     return finish(path, "bridge", {"editor": text}, summary)
 

@@ -144,6 +144,13 @@ def test_weights_count_and_failed_items_leave_both_sides(tmp_path):
     assert cells(table(baseline, model))["b"]["difference"]["points"] == pytest.approx(80 - 100 / 3)
 
 
+def test_missing_and_cut_off_answers_are_pointed_out(tmp_path):
+    whole = evaluation(tmp_path / "whole", [1, 0] * 20, result={"cut_off": 1})
+    flawed = evaluation(tmp_path / "flawed", [None, 0, 1, 0] * 10, result={"cut_off": 8})
+    failed, cut_off = table(whole, flawed)["notes"]
+    assert failed.endswith("left out: flawed 25.0%.") and cut_off.endswith("token limit: flawed 20.0%.")
+
+
 def test_each_split_is_compared_with_the_baseline_on_that_split(tmp_path):
     job = stored.Job(tmp_path)
     for method in ("dpo-bmc", "dpo"):
@@ -212,6 +219,7 @@ def test_mistakes_name_their_cause(tmp_path):
         ([tmp_path], {}, "has no manifest"),
         ([tmp_path / "begun"], {}, "has not finished"),
         ([damaged], {}, "items.jsonl is damaged"),
+        ([evaluation(tmp_path / "newer", [1], result={"items_format": 2})], {}, "Upgrade"),
         ([training(tmp_path / "model")], {}, "bmc eval"),
         ([good], {"baseline": "goof"}, "Did you mean 'good'"),
         ([good], {"out": ["table.xlsx"]}, ".csv"),

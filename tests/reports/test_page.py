@@ -37,7 +37,8 @@ def test_a_job_with_everything_fills_every_section(whole):
     assert re.search(r"gsm8k: .*dpo-bmc, .* scored above dpo by more than noise", words(whole["scores"]))
     assert "0.80 → 0.25" in words(whole["bridging"])
     assert "<del>six</del><ins>two</ins>" in whole["bridging"]
-    assert "dpo 0.54 72.2% 0.1" in words(whole["held-out"])
+    assert "dpo 0.54 72.2% 0.1 90 pairs, β = 0.1" in words(whole["held-out"])
+    assert "Gold answer: gold" in words(whole["answers"])
     assert "dpo-bmc 2/2 0.40 2.5" in words(whole["splits"])
     assert re.findall(r"<title>(\d\.5)</title>", whole["sweeps"]) == ["1.5", "2.5", "3.5"]
 
@@ -49,6 +50,28 @@ def test_span_confidence_separates_first_tokens_from_later_ones(whole):
 def test_a_tokens_reward_is_beta_times_its_log_ratio(whole):
     rewards = re.findall(r'class="token .*? title="(.*?)"', whole["heat-map"])
     assert [float(reward) for reward in rewards[:5]] == pytest.approx([0, 0.1, 0.4, -0.1, 0])
+
+
+def test_heat_maps_set_models_side_by_side_and_leave_none_out(tmp_path):
+    prompts = {"a": "PQRST", "b": "QRST", "c": "XY"}
+    models = [stored.training(tmp_path / n, prompts=prompts[n], lr=n) for n in prompts]
+    maps = [words(html) for html in sections(*models)["heat-map"].split("<details")[1:]]
+    shown = [(re.search(r"(\w) two", text)[1], re.findall(r"(\w) a held-out", text)) for text in maps]
+    assert shown == [("Q", ["a", "b"]), ("R", ["a", "b"]), ("S", ["a", "b"]), ("X", ["c"])]
+
+
+@pytest.mark.parametrize(("wins", "verdict"), [(80, "beat"), (55, "does not differ from"), (20, "lost to")])
+def test_a_head_to_head_gets_a_verdict_and_shows_both_answers(tmp_path, wins, verdict):
+    found = sections(stored.head_to_head(tmp_path / "duel", [float(n < wins) for n in range(100)]))
+    assert f"new {verdict} old by more than noise" in words(found["scores"])
+    assert "old judged against What the old one said." in words(found["answers"])
+
+
+def test_the_page_shows_no_local_path(tmp_path):
+    model = stored.training(tmp_path / "model", data=stored.bridged(tmp_path / "bridged.jsonl"))
+    scores = stored.evaluation(tmp_path / "scores", [1, 0], model=model, files=[str(tmp_path / "own.jsonl")])
+    page = "".join(sections(scores).values())
+    assert "own.jsonl" in page and str(tmp_path) not in page
 
 
 def test_a_single_run_says_what_to_run_for_the_rest(tmp_path):
