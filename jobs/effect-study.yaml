@@ -4,8 +4,8 @@ description: >-
   which makes its inputs and serves its editor.
 hardware: Two CPU cores.
 departures: >-
-  The task, the model and the editor are toys. Losers are sampled. Batches are smaller and learning rates
-  higher than the paper's.
+  The task, the model and the editor are toys. Batches are smaller and learning rates higher
+  than the paper's.
 baseline: dpo
 
 vars:
@@ -13,9 +13,9 @@ vars:
   endpoint: http://127.0.0.1:8731/v1
   methods: [dpo, dpo-bc, dpo-mc, dpo-bmc]
   seeds: [1, 2, 3]
-  # The tuning budget: three learning rates for each method, with a seed that is not scored.
-  rates: [1.0e-5, 3.0e-5, 1.0e-4]
-  sft_rates: [1.0e-4, 3.0e-4, 1.0e-3]
+  # The tuning budget: four learning rates for each method, with a seed that is not scored.
+  rates: [2.5e-5, 5.0e-5, 1.0e-4, 2.0e-4]
+  sft_rates: [1.0e-4, 2.0e-4, 4.0e-4, 8.0e-4]
 
 stages:
   start:
@@ -29,7 +29,7 @@ stages:
     run: pairs
     data: ${inputs}/questions.jsonl
     model: stage:start
-    temperature: 1
+    temperature: 0
     <<: &answering {max_tokens: 64, cpus: 1, gpus: 0}
   bridge:
     run: bridge
@@ -40,7 +40,7 @@ stages:
     api_key_env: EFFECT_STUDY_KEY # unset, so that the editor is sent no real key
 
   # The control: more SFT, on the gold solutions of the same pairs.
-  tune-sft: {run: sft, data: "stage:pairs", model: "stage:start", validation_share: 0.04, sweep: {lr: "${sft_rates}"}, <<: *training}
+  tune-sft: {run: sft, data: "stage:pairs", model: "stage:start", validation_share: 0.06, sweep: {lr: "${sft_rates}"}, <<: *training}
   check-sft: {run: eval, model: "stage:tune-sft", benchmark: ["${inputs}/validation.jsonl"], <<: *answering}
   best-sft: {run: pick, from: "stage:check-sft"}
   sft: {run: sft, like: "stage:best-sft", sweep: {seed: "${seeds}"}}
@@ -49,7 +49,7 @@ stages:
     run: train
     data: stage:bridge
     model: stage:start
-    validation_share: 0.04
+    validation_share: 0.06
     sweep: {method: "${methods}", lr: "${rates}"}
     <<: *training
   check: {run: eval, model: "stage:tune", benchmark: ["${inputs}/validation.jsonl"], <<: *answering}

@@ -10,8 +10,9 @@ from bmc_platform.errors import UserError
 
 from . import editor, task
 
-# So few demonstrations stop SFT halfway to a perfect score, which leaves room to gain and to lose.
-ROWS = {"demonstrations": 11_520, "questions": 2_000, "validation": 400, "test": 1_000}
+ROWS = {"demonstrations": 32_000, "questions": 2_000, "validation": 400, "test": 1_000}
+# The start model learns the arithmetic and a bad habit, which leaves room to gain and to lose.
+SLIP_RATES = {"demonstrations": 0.5}
 RECORD = "inputs.json"
 FORMAT = 1
 
@@ -20,7 +21,10 @@ def splits(share: float) -> dict[str, list[dict[str, str]]]:
     """No problem is in two of them."""
     generator = random.Random(0)
     problems = iter(task.distinct_problems(sum(ROWS.values()), generator))
-    full = {name: [_row(problem, generator) for problem in islice(problems, n)] for name, n in ROWS.items()}
+    full = {
+        name: [_row(problem, generator, SLIP_RATES.get(name, 0)) for problem in islice(problems, count)]
+        for name, count in ROWS.items()
+    }
     # Cutting the demonstrations too would leave a model that writes nothing to correct.
     return {
         name: rows if name == "demonstrations" else rows[: round(share * len(rows))]
@@ -28,10 +32,10 @@ def splits(share: float) -> dict[str, list[dict[str, str]]]:
     }
 
 
-def _row(problem: task.Problem, generator: random.Random) -> dict[str, str]:
+def _row(problem: task.Problem, generator: random.Random, slip_rate: float) -> dict[str, str]:
     return {
         "question": task.question(problem, generator),
-        "solution": task.solution(problem, generator),
+        "solution": task.solution(problem, generator, slip_rate),
         "answer": str(problem.answer),
     }
 

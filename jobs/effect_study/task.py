@@ -2,6 +2,7 @@
 
 import random
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -41,13 +42,17 @@ class Problem:
     def answer(self) -> int:
         return self.start + sum(self.changes)
 
-    def lines(self) -> list[tuple[list[str], dict[str, int]]]:
-        """For each sentence of a right solution: its possible wordings, and the numbers in it."""
+    def lines(self, slips: Collection[int] = ()) -> list[tuple[list[str], dict[str, int]]]:
+        """For each sentence of a solution: its possible wordings, and the numbers in it.
+
+        In the steps that `slips` names, a carry or borrow is forgotten, so that 17 + 5 gives 12.
+        """
         lines = [(OPENINGS, {"a": self.start})]
         count = self.start
-        for change in self.changes:
-            lines.append((SENTENCES[change > 0], {"a": count, "b": abs(change), "c": count + change}))
-            count += change
+        for step, change in enumerate(self.changes):
+            result = count // 10 * 10 + (count + change) % 10 if step in slips else count + change
+            lines.append((SENTENCES[change > 0], {"a": count, "b": abs(change), "c": result}))
+            count = result
         return [*lines, ([CLOSING], {"c": count})]
 
 
@@ -72,8 +77,9 @@ def question(problem: Problem, generator: random.Random) -> str:
     )
 
 
-def solution(problem: Problem, generator: random.Random) -> str:
-    return " ".join(generator.choice(wordings).format(**numbers) for wordings, numbers in problem.lines())
+def solution(problem: Problem, generator: random.Random, slip_rate: float = 0) -> str:
+    lines = problem.lines([step for step in range(STEPS) if generator.random() < slip_rate])
+    return " ".join(generator.choice(wordings).format(**numbers) for wordings, numbers in lines)
 
 
 def read_question(text: str) -> Problem:

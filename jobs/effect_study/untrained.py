@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers.utils.logging import disable_progress_bar
 
 END = "<|end|>"
 ROLES = ["<|system|>", "<|user|>", "<|assistant|>"]
@@ -42,5 +43,6 @@ def save_model(folder: Path, texts: Iterable[str]) -> None:
         eos_token_id=tokenizer.eos_token_id,
     )
     torch.manual_seed(0)
+    disable_progress_bar()
     LlamaForCausalLM(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)

@@ -25,13 +25,23 @@ def test_every_gold_answer_follows_from_its_question(splits):
         assert row["solution"].endswith(f"The answer is {row['answer']}.")
 
 
+def test_only_demonstrations_slip_and_only_by_a_carry(splits):
+    def errors(name):
+        return [int(row["solution"].split()[-1][:-1]) - int(row["answer"]) for row in splits[name]]
+
+    assert not any(errors("questions") + errors("validation"))
+    assert all(error % 10 == 0 for error in errors("demonstrations"))
+    assert 0.3 < sum(map(bool, errors("demonstrations"))) / len(splits["demonstrations"]) < 0.7
+
+
 def test_no_problem_is_in_two_splits(splits):
     problems = [task.read_question(row["question"]) for rows in splits.values() for row in rows]
     assert len(set(problems)) == len(problems) == sum(inputs.ROWS.values())
 
 
 def test_the_editor_changes_only_the_wrong_numbers():
-    attempt = "We start from 12. Add 5 to 12 to get {0}. Next {0} minus 3 is {1}. Then {1} plus 7 is {2}. The answer is {2}."
+    attempt = "We start from 12. Add 5 to 12 to get {0}. Next {0} minus 3 is {1}. "
+    attempt += "Then {1} plus 7 is {2}. The answer is {2}."
     assert editor.correct(QUESTION, GUIDE, attempt.format(18, 15, 22)) == attempt.format(17, 14, 21)
 
 
