@@ -1,20 +1,27 @@
 """Checkpoints: DIR/checkpoints/step-N/, complete once it has checkpoint.json, which is written last."""
 
 import re
+import threading
 from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
+from itertools import product
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
 
 from bmc_platform import storage
-from bmc_platform.errors import StageError, UserError
+from bmc_platform.errors import UserError
 from bmc_platform.training import ranks, saving, shards
 from bmc_platform.training.config import Blueprint, Metrics, Run
 
 FORMAT = 1
 FOLDER, RECORD, TOKENIZER = "checkpoints", "checkpoint.json", "tokenizer"
+PARTS = ("weights", "optimizer")
 MOMENTS = ("exp_avg", "exp_avg_sq")
+POLL_SECONDS = 0.05
 
 Weights = Mapping[str, torch.Tensor]
 
@@ -47,17 +54,17 @@ class Checkpoint:
             shards.read_into(storage.join(self.uri, part), self.workers, tensors, rank, readers)
         except torch.OutOfMemoryError:
             raise
-        except (OSError, RuntimeError, KeyError) as error:
+        except (OSError, RuntimeError, KeyError, UnpicklingError) as error:
             raise _damaged(self.uri, error) from None
 
 
 def read(uri: str) -> Checkpoint:
     try:
-        stored = storage.read_json(storage.join(uri, RECORD))
-    except ValueError as error:
+        stored = dict(storage.read_json(storage.join(uri, RECORD)))
+        storage.check_format(uri, stored.pop("format"), FORMAT)
+        return Checkpoint(**stored | {"uri": uri, "blueprint": Blueprint(**stored["blueprint"])})
+    except (ValueError, TypeError, KeyError) as error:
         raise _damaged(uri, error) from None
-    storage.check_format(uri, stored.pop("format", None), FORMAT)
-    return Checkpoint(**stored | {"uri": uri, "blueprint": Blueprint(**stored["blueprint"])})
 
 
 def _damaged(uri: str, error: Exception) -> UserError:
@@ -91,37 +98,68 @@ def newest(run: Run) -> Checkpoint | None:
     return ranks.from_first(found)
 
 
-def save(
-    run: Run, weights: Weights, optimizer: torch.optim.Optimizer, precision: str, history: list[Metrics]
-) -> None:
-    """Every worker calls this. Older checkpoints go only once the new one is complete."""
-    uri = storage.join(run.out, FOLDER, f"step-{len(history):06d}")
-    failure = None
-    try:
-        with saving.explained(uri):
-            shards.write(storage.join(uri, "weights"), weights, ranks.rank())
-            shards.write(storage.join(uri, "optimizer"), _moments(weights, optimizer), ranks.rank())
-    except StageError as error:
-        failure = error
-    if failure := next(filter(None, ranks.from_all(failure)), None):
-        if ranks.rank() == 0:
-            storage.remove(uri)
-        ranks.wait_for_all()
-        raise failure
-    if ranks.rank() == 0:
-        shapes = {name: list(weight.shape) for name, weight in weights.items()}
-        workers = ranks.world_size()
-        _commit(
-            Checkpoint(uri, run.key, len(history), workers, precision, shapes, run.blueprint, history), run
+class Saver:
+    """Training waits only until the tensors are in local files. These are then flushed to the disk, or
+    uploaded, beside the next steps. Older checkpoints go only once the new one is complete."""
+
+    def __init__(self, run: Run, weights: Weights, optimizer: torch.optim.Optimizer, precision: str) -> None:
+        self._run, self._weights, self._optimizer, self._precision = run, weights, optimizer, precision
+        self._thread = ThreadPoolExecutor(1)
+        self._saving: Future[None] | None = None
+        self._closed = threading.Event()
+
+    def save(self, history: list[Metrics]) -> None:
+        """Every worker calls this."""
+        self.wait()
+        run, step = self._run, len(history)
+        uri = storage.join(run.out, FOLDER, f"step-{step:06d}")
+        shapes = {name: list(weight.shape) for name, weight in self._weights.items()}
+        checkpoint = Checkpoint(
+            uri, run.key, step, ranks.world_size(), self._precision, shapes, run.blueprint, list(history)
         )
+        with saving.explained(uri), ExitStack() as files:
+            for part, tensors in zip(
+                PARTS, (self._weights, _moments(self._weights, self._optimizer)), strict=True
+            ):
+                target = shards.file_of(storage.join(uri, part), ranks.rank())
+                shards.write(files.enter_context(storage.writer(target)), tensors)
+            self._saving = self._thread.submit(self._finish, checkpoint, files.pop_all(), ranks.rank())
+
+    def check(self) -> None:
+        """Raise the error of a save that has failed."""
+        if self._saving and self._saving.done():
+            self.wait()
+
+    def wait(self) -> None:
+        if self._saving:
+            self._saving.result()
+
+    def close(self) -> None:
+        """After an error the other workers' files may never come, so they are not waited for."""
+        self._closed.set()
+        self._thread.shutdown()
+
+    def _finish(self, checkpoint: Checkpoint, files: ExitStack, rank: int) -> None:
+        with saving.explained(checkpoint.uri):
+            files.close()
+            if rank == 0 and self._all_have_written(checkpoint):
+                _commit(checkpoint, self._run)
+
+    def _all_have_written(self, checkpoint: Checkpoint) -> bool:
+        """A file appears only when it is whole, so the workers need not talk."""
+        for part, rank in product(PARTS, range(checkpoint.workers)):
+            while not storage.exists(shards.file_of(storage.join(checkpoint.uri, part), rank)):
+                if self._closed.wait(POLL_SECONDS):
+                    return False
+        return True
 
 
 def _commit(checkpoint: Checkpoint, run: Run) -> None:
     record: dict[str, Any] = asdict(checkpoint)
     del record["uri"]
-    with saving.explained(checkpoint.uri), storage.local_view(run.tokenizer) as tokenizer:
+    with storage.local_view(run.tokenizer) as tokenizer:
         storage.upload(tokenizer, storage.join(checkpoint.uri, TOKENIZER))
-        storage.write_json(storage.join(checkpoint.uri, RECORD), {"format": FORMAT, **record})
+    storage.write_json(storage.join(checkpoint.uri, RECORD), {"format": FORMAT, **record})
     for old in complete(run.out)[: -run.keep_checkpoints]:
         storage.remove(storage.join(old, RECORD))
         storage.remove(old)

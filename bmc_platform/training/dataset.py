@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,8 @@ from bmc_platform.training.examples import Example
 from bmc_platform.training.schedule import Schedule
 
 HELD_OUT = "held_out"
+# Optional. It marks held-out pairs that are not validated on, since their originals are.
+EDITED = "edited"
 
 
 def read_table(path: Path) -> pa.Table:
@@ -22,9 +25,13 @@ class Dataset:
     def __init__(self, table: pa.Table) -> None:
         self.table = table
         held_out = table[HELD_OUT].to_numpy()
-        self.training, self.validation = np.flatnonzero(~held_out), np.flatnonzero(held_out)
+        edited = table[EDITED].to_numpy() if EDITED in table.column_names else np.zeros_like(held_out)
+        self.training, self.validation = np.flatnonzero(~held_out), np.flatnonzero(held_out & ~edited)
+        self._unseen = np.flatnonzero(edited if edited.any() else held_out)
         self.references: dict[int, np.ndarray] = {}
-        self._lists = {name: table[name] for name in table.column_names if name not in ("row", HELD_OUT)}
+        self._lists = {
+            name: table[name] for name in table.column_names if name not in ("row", HELD_OUT, EDITED)
+        }
         self._ids = {name: column for name, column in self._lists.items() if name.endswith("_ids")}
         self._lengths = {name: pc.list_value_length(ids).to_numpy() for name, ids in self._ids.items()}
 
@@ -42,6 +49,11 @@ class Dataset:
     def validation_batches(self, size: int) -> list[list[int]]:
         positions = self.validation.tolist()
         return [positions[start : start + size] for start in range(0, len(positions), size)]
+
+    def sampled(self, schedule: Schedule, count: int) -> list[int]:
+        """Pairs of the kind trained on, to show token by token: held-out ones, or else the first seen."""
+        positions = self._unseen.tolist() or chain.from_iterable(self.training_batches(schedule))
+        return sorted(set(islice(positions, count)))
 
     @property
     def sizes(self) -> np.ndarray:

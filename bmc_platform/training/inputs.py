@@ -12,8 +12,8 @@ from bmc_platform import models, storage
 from bmc_platform.data import prepare
 from bmc_platform.errors import UserError
 from bmc_platform.training import holdout, saving
-from bmc_platform.training.dataset import HELD_OUT, Dataset, read_table
-from bmc_platform.training.methods import parse_method
+from bmc_platform.training.dataset import EDITED, HELD_OUT, Dataset, read_table
+from bmc_platform.training.methods import Source, parse_method
 from bmc_platform.training.schedule import DEFAULT_BATCH
 from bmc_platform.training.settings import LoopSettings, TrainSettings
 
@@ -35,31 +35,64 @@ class Prepared:
 
 
 def prepare_data(settings: LoopSettings, scratch: Path) -> Prepared:
-    """One table of training and validation examples, mapped from files in `scratch`."""
-    table, summary = _tokenize(settings, scratch / "training.arrow")
-    validation_summary = None
-    if settings.validation_data or settings.validation_split:
-        source = {
-            "split": settings.validation_split,
-            "exclude": None,
-            "max_rows": None,
-            "distance_split": None,
-        }
-        if settings.validation_data:
-            source |= {"data": settings.validation_data, "subset": None, "revision": None}
-        validation, validation_summary = _tokenize(
-            settings.model_copy(update=source), scratch / "validation.arrow"
+    """One table of training and validation examples, mapped from files in `scratch`.
+
+    Every method is validated on the original pairs. An edited pair is harder to tell apart, so margins
+    and accuracies would not compare.
+    """
+    source = parse_method(settings.method).source if isinstance(settings, TrainSettings) else "original"
+    table, summary = _tokenize(settings, scratch / "training.arrow", source)
+    is_separate = bool(settings.validation_data or settings.validation_split)
+    held_out = np.zeros(len(table), bool) if is_separate else _hold_out(settings, table, summary["rows"])
+    edited = held_out & (source in ("bridged", "continued"))
+    parts, validation_summary = [_flagged(table, held_out, edited)], None
+    if is_separate:
+        validation, validation_summary = _tokenize(_separate(settings), scratch / "validation.arrow")
+        parts.append(_flagged(_with_weights_of(table, validation), True, False))
+    elif edited.any():
+        others = set(range(1, summary["rows"] + 1)) - set(table["row"].filter(edited).to_pylist())
+        (scratch / "others.txt").write_text("".join(f"{row}\n" for row in others))
+        only_those = settings.model_copy(
+            update={"exclude": str(scratch / "others.txt"), "distance_split": None}
         )
-        held_out = np.arange(len(table) + len(validation)) >= len(table)
-        table = pa.concat_tables([table, validation])
-    else:
-        held_out = _hold_out(settings, table, summary["rows"])
-    return Prepared(Dataset(table.append_column(HELD_OUT, pa.array(held_out))), summary, validation_summary)
+        parts.append(_flagged(_tokenize(only_those, scratch / "validation.arrow")[0], True, False))
+    data = Dataset(pa.concat_tables(parts))
+    if settings.validate_every and not len(data.validation):
+        raise UserError(
+            "--validate-every is set, and nothing is held out. Give --validation-share or --validation-data."
+        )
+    return Prepared(data, summary, validation_summary)
 
 
-def _tokenize(settings: LoopSettings, path: Path) -> tuple[pa.Table, dict[str, Any]]:
+def _separate(settings: LoopSettings) -> LoopSettings:
+    """The settings that read the validation data whole."""
+    changes = dict.fromkeys(("exclude", "max_rows", "distance_split")) | {"split": settings.validation_split}
+    if settings.validation_data:
+        changes |= {"data": settings.validation_data, "subset": None, "revision": None}
+    return settings.model_copy(update=changes)
+
+
+def _flagged(table: pa.Table, held_out: np.ndarray | bool, edited: np.ndarray | bool) -> pa.Table:
+    for name, flags in ((HELD_OUT, held_out), (EDITED, edited)):
+        table = table.append_column(name, pa.array(np.full(len(table), flags)))
+    return table
+
+
+def _with_weights_of(training: pa.Table, validation: pa.Table) -> pa.Table:
+    """Separate validation pairs need no external weights: all their tokens count alike."""
+    for field in training.schema:
+        if field.name.endswith("_weights"):
+            diffs = validation[field.name.replace("_weights", "_diff")].to_numpy()
+            validation = validation.append_column(
+                field, pa.array([np.zeros(len(d)) for d in diffs], field.type)
+            )
+    return validation
+
+
+def _tokenize(
+    settings: LoopSettings, path: Path, source: Source = "original"
+) -> tuple[pa.Table, dict[str, Any]]:
     if isinstance(settings, TrainSettings):
-        source = parse_method(settings.method).source
         summary = prepare.prepare_pairs(
             settings, path, source=source, distance_split=settings.distance_part()
         )
@@ -87,7 +120,10 @@ def _hold_out(settings: LoopSettings, table: pa.Table, rows: int) -> np.ndarray:
 
 def check_model(reference: str, longest: int) -> None:
     """What the configuration alone can show."""
-    config = json.loads((models.fetch(reference, weights=False) / models.CONFIG).read_text(encoding="utf-8"))
+    try:
+        config = dict(json.loads((models.fetch(reference, weights=False) / models.CONFIG).read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise UserError(f"The {models.CONFIG} of {reference} is damaged ({error}). Restore it.") from None
     if config.get("quantization_config"):
         raise UserError(f"{reference} is quantized, and cannot be trained. Use its unquantized version.")
     if config.get("is_encoder_decoder"):

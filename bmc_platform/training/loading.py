@@ -69,6 +69,8 @@ def _open(reference: str, data: Dataset) -> Any:
 
 def _ready(language_model: Any, run: Run, data: Dataset, compute: Compute, report: Report) -> Loaded:
     model = PackedModel(language_model, compile=_should_compile(language_model, run, data, compute))
+    if run.compile and not model.compiled:
+        raise UserError("Compiling needs GPUs, bf16, Triton and a C compiler. Leave out --compile.")
     budget, recomputed = _fit_in_memory(model, run, data, compute)
     for layer in model.layers[:recomputed]:
         layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
@@ -83,8 +85,6 @@ def _ready(language_model: Any, run: Run, data: Dataset, compute: Compute, repor
 
 def _should_compile(model: Any, run: Run, data: Dataset, compute: Compute) -> bool:
     possible = compute.device.type == "cuda" and compute.precision == "bf16"
-    if run.compile and not possible:
-        raise UserError("Compiling needs GPUs and bf16. Leave out --compile.")
     tokens = run.schedule.steps * run.schedule.batch_size * data.sizes.mean() / ranks.world_size()
     worthwhile = bool(6 * model.num_parameters() * tokens > FLOPS_WORTH_COMPILING)
     return possible and (worthwhile if run.compile is None else run.compile)

@@ -5,11 +5,11 @@ With several workers, each calls `train` inside the same torch process group.
 
 import gc
 import math
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import cache
-from itertools import chain, islice
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -25,7 +25,7 @@ from bmc_platform.training import (
     reference,
     rendezvous,
 )
-from bmc_platform.training.config import MEMORY_CURES, Metrics, Report, Run
+from bmc_platform.training.config import MEMORY_CURES, Report, Run
 from bmc_platform.training.dataset import Dataset, read_table
 from bmc_platform.training.loading import Compute, Loaded, load_frozen, load_policy
 
@@ -83,15 +83,21 @@ def _train(
         report("note", f"Resuming after step {resumed.step}.")
     report("start", list(history))
 
-    for metrics, checkpoint_due in optimising.take_steps(run, data, policy, optimizer, done=len(history)):
-        _require_finite(metrics, run)
-        history.append(metrics)
-        report("step", metrics)
-        if checkpoint_due:
-            checkpoints.save(run, policy.trained, optimizer, compute.precision, history)
-
-    optimizer.state.clear()
-    samples = _token_samples(run, data, policy)
+    with closing(checkpoints.Saver(run, policy.trained, optimizer, compute.precision)) as saver:
+        for metrics, checkpoint_due in optimising.take_steps(run, data, policy, optimizer, len(history)):
+            saver.check()
+            if bad := next((name for name, value in metrics.items() if not math.isfinite(value)), None):
+                saver.wait()
+                raise _diverged(run, compute, f"at step {metrics['step']}, where the {bad} is {metrics[bad]}")
+            history.append(metrics)
+            report("step", metrics)
+            if checkpoint_due:
+                saver.save(history)
+        optimizer.state.clear()
+        samples = _token_samples(run, data, policy)
+        saver.wait()
+    if not all(np.isfinite(log_probs).all() for log_probs, _ in samples.values()):
+        raise _diverged(run, compute, "after its last step, which left non-finite log-probabilities")
     weights = export.gather(policy.trained)
     if ranks.rank() == 0:
         export.write(run.out, weights, run.blueprint, run.tokenizer, history, run.export_precision)
@@ -109,22 +115,17 @@ def _train(
     }
 
 
-def _require_finite(metrics: Metrics, run: Run) -> None:
-    if bad := next((name for name, value in metrics.items() if not math.isfinite(value)), None):
-        good = checkpoints.complete(run.out)
-        kept = (
-            f" The last good checkpoint is {good[-1]}, which `bmc export` turns into a model." if good else ""
-        )
-        raise StageError(
-            f"Training stopped at step {metrics['step']}, where the {bad} is {metrics[bad]}.{kept} "
-            "Start a new run with a lower --lr, or with --precision fp32."
-        )
+def _diverged(run: Run, compute: Compute, when: str) -> StageError:
+    ranks.wait_for_all()  # the first worker completes the last checkpoint
+    good = checkpoints.complete(run.out)
+    kept = f" The last good checkpoint is {good[-1]}, which `bmc export` turns into a model." if good else ""
+    other_cure = "" if compute.precision == "fp32" else " or with --precision fp32"
+    return StageError(f"Training stopped {when}.{kept} Train into a new --out with a lower --lr{other_cure}.")
 
 
 def _token_samples(run: Run, data: Dataset, policy: Loaded) -> dict[int, tuple[Any, Any]]:
-    """The final model's and the reference's log-probabilities on held-out pairs, or else on seen ones."""
-    positions = data.validation.tolist() or chain.from_iterable(data.training_batches(run.schedule))
-    chosen = sorted(set(islice(positions, run.token_samples)))
+    """The final model's and the reference's log-probabilities."""
+    chosen = data.sampled(run.schedule, run.token_samples)
     values = passes.log_probs(policy, data.examples(chosen)) if chosen else []
     return {
         position: (log_probs, data.references.get(position))

@@ -1,16 +1,20 @@
 """A model as its folder stores it, with the weights mapped from disk and not yet read."""
 
 import copy
+import math
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from transformers import AutoModelForCausalLM
 
 from bmc_platform import models
 from bmc_platform.errors import UserError
 from bmc_platform.training.config import Blueprint
+
+STORED_TYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
 
 def open_model(reference: str) -> Any:
@@ -20,7 +24,7 @@ def open_model(reference: str) -> Any:
     folder = models.fetch(reference)
     try:
         model, loading = AutoModelForCausalLM.from_pretrained(
-            folder, dtype="auto", trust_remote_code=False, output_loading_info=True
+            folder, dtype=_stored_type(folder), trust_remote_code=False, output_loading_info=True
         )
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         cause = str(error).strip().partition("\n")[0]
@@ -34,6 +38,16 @@ def open_model(reference: str) -> Any:
             "Give a complete causal language model."
         )
     return model
+
+
+def _stored_type(folder: Path) -> torch.dtype | str:
+    """That of the largest tensor. config.json often names another, to which loading would round them all."""
+    sizes = []
+    for path in folder.glob("model*.safetensors"):
+        with safe_open(path, "pt") as file:
+            parts = map(file.get_slice, file.keys())
+            sizes += [(math.prod(part.get_shape()), part.get_dtype()) for part in parts]
+    return STORED_TYPES.get(max(sizes)[1], "auto") if sizes else "auto"
 
 
 def restore_constants(model: Any) -> None:
@@ -58,4 +72,9 @@ def add_adapters(model: Any, blueprint: Blueprint) -> Any:
         target_modules="all-linear",
         task_type="CAUSAL_LM",
     )
-    return get_peft_model(model, config)
+    try:
+        return get_peft_model(model, config)
+    except ValueError as error:
+        raise UserError(
+            f"peft cannot add adapters to {type(model).__name__}. Leave out --lora-rank. It says: {error}"
+        ) from None

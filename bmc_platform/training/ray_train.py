@@ -1,5 +1,7 @@
 """The training loop on Ray Train, which places the workers and replaces any that are lost."""
 
+import gc
+import math
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator
@@ -21,13 +23,13 @@ from bmc_platform.training.cpu import ALLOCATOR_ENVIRONMENT
 
 POLL_SECONDS = 0.1
 ABORT_SECONDS = 8
-# Losses in a row with no new step between them. A fault that comes back so often is no accident.
+# Losses in a row with no progress between them. A fault that comes back so often is no accident.
 FRUITLESS_ATTEMPTS = 4
 
 
 def fit(run: Run, placement: Placement, report: Report, check_stop: Callable[[], None]) -> dict[str, Any]:
     """What `loop.train` returns on the first worker. `report` is called on the calling thread."""
-    furthest = fruitless = 0
+    furthest, fruitless = -math.inf, 0
     with _running(run, placement) as (mailbox, controller, ended):
         while True:
             check_stop()
@@ -42,12 +44,20 @@ def fit(run: Run, placement: Placement, report: Report, check_stop: Callable[[],
                     _give_up_if_hopeless(value, fruitless)
                     report("note", "A worker was lost. Starting again from the last checkpoint.")
                     continue
-                if kind == "step" and value["step"] > furthest:
-                    furthest, fruitless = value["step"], 0
+                if (reached := _progress(kind, value)) > furthest:
+                    furthest, fruitless = reached, 0
                 report(kind, value)
             if has_ended:
                 error = ray.get(controller.get_training_failed_error.remote())
                 raise StageError(f"Ray Train could not run the workers: {error}")
+
+
+def _progress(kind: str, value: Any) -> float:
+    """Rises through the reference pass, where it is minus the pairs left, and then with each step."""
+    if kind == "reference":
+        done, total = value
+        return done - total
+    return value["step"] if kind == "step" else -math.inf
 
 
 def _give_up_if_hopeless(errors: str, fruitless: int) -> None:
@@ -173,11 +183,14 @@ def _work(config: dict[str, Any]) -> None:
 
 
 def _train(run: Run, placement: Placement, post: Callable[[str, Any], Any]) -> None:
+    gc.disable()  # importing makes a million objects that stay, and every collection would visit them
     import torch
     from ray.train.collective import broadcast_from_rank_zero
 
     from bmc_platform.training import cpu, loop, rendezvous
 
+    gc.freeze()
+    gc.enable()
     context = ray.train.get_context()
     rank, workers = context.get_world_rank(), context.get_world_size()
     torch.set_num_threads(placement.cpus)

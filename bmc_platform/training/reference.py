@@ -39,6 +39,7 @@ def attach(
     folder = storage.join(run.cache, "reference", name)
     # Scored in the batches that training will use, the untrained policy gives exactly the same values.
     batches = [*data.training_batches(run.schedule), *data.validation_batches(run.schedule.batch_size)]
+    batches.append(data.sampled(run.schedule, run.token_samples))
 
     def still_missing() -> list[list[int]]:
         data.references = ranks.from_first(_read(folder) if ranks.rank() == 0 else {})
@@ -77,7 +78,10 @@ def _lock(uri: str, report: Report) -> Iterator[None]:
 
     with ExitStack() as stack:
         if ranks.rank() == 0:
-            stack.enter_context(locks.lock(uri, keep_waiting))
+            try:
+                stack.enter_context(locks.lock(uri, keep_waiting))
+            except OSError as error:
+                raise UserError(f"Cannot write to the cache: {error}. Choose another --cache.") from None
         while ranks.from_first("go") == "wait":
             pass
         yield

@@ -1,5 +1,6 @@
 """Writes that either finish or explain themselves."""
 
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -42,7 +43,15 @@ def folder(uri: str) -> Iterator[Path]:
         partial.mkdir(parents=True)
         try:
             yield partial
+            _flush(partial)
             storage.remove(uri)
             partial.rename(target)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
+
+
+def _flush(folder: Path) -> None:
+    """Or a machine that lost power could keep the manifest, which is written next, and not these files."""
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())

@@ -6,9 +6,11 @@ follow from the tensor's shape and the number of files.
 
 import math
 from collections.abc import Mapping
+from typing import IO
 
 import torch
 from torch.distributed.tensor import DTensor
+from torch.utils.serialization import config
 
 from bmc_platform import storage
 
@@ -18,8 +20,13 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def write(prefix: str, tensors: Mapping[str, torch.Tensor], rank: int) -> None:
-    with storage.writer(f"{prefix}-{rank}.pt") as file:
+def file_of(prefix: str, rank: int) -> str:
+    return f"{prefix}-{rank}.pt"
+
+
+def write(file: IO[bytes], tensors: Mapping[str, torch.Tensor]) -> None:
+    # Checksums would take longer than the writing, and torch does not check them in a mapped file.
+    with config.patch({"save.compute_crc32": False}):
         torch.save({name: local_part(tensor) for name, tensor in tensors.items()}, file)
 
 
@@ -36,7 +43,7 @@ def read_into(
                 target = local_part(tensor)[start - wanted.start : stop - wanted.start]
                 copies.append((name, slice(start - stored.start, stop - stored.start), target))
         if copies:
-            with storage.local_view(f"{prefix}-{writer}.pt") as path:
+            with storage.local_view(file_of(prefix, writer)) as path:
                 shard = torch.load(path, map_location="cpu", mmap=True, weights_only=True)
                 for name, rows, target in copies:
                     target.copy_(shard[name][rows])

@@ -21,6 +21,7 @@ from bmc_platform.training.journal import Journal, write_lines
 from bmc_platform.training.methods import LossConfig
 from bmc_platform.training.schedule import Schedule, count_steps, default_batch_size
 from bmc_platform.training.settings import ExportSettings, LoopSettings, SftSettings, TrainSettings
+from bmc_platform.training.summary import describe_data, describe_steps
 
 FINAL_METRICS = ("loss", "margin", "accuracy", "val_loss", "val_margin", "val_accuracy", "val_kl")
 
@@ -40,6 +41,7 @@ def _run(settings: LoopSettings, context: StageContext) -> Summary:
     started = time.monotonic()
     with planned(settings, context) as plan:
         placement = context.place(settings)
+        progress.say(f"{context.name}: {plan.outline()}")
         from bmc_platform.training import ray_train
 
         with plan.stored(), closing(Journal(context, plan.run.schedule.steps)) as journal:
@@ -54,6 +56,18 @@ class Plan:
     run: Run
     prepared: inputs.Prepared
     tokenizer: Any
+
+    def outline(self) -> str:
+        schedule = self.run.schedule
+        return f"{describe_data(self._counts())}. {describe_steps(schedule.steps, schedule.batch_size)}."
+
+    def _counts(self) -> Summary:
+        data, source = self.prepared.data, self.prepared.summary
+        return {
+            "sequences" if self.run.method_name == "sft" else "pairs": len(data.training),
+            "held_out": len(data.validation),
+            **{name: source[name] for name in ("rows", "dropped", "edit_distance") if name in source},
+        }
 
     @contextmanager
     def stored(self) -> Iterator[None]:
@@ -70,7 +84,7 @@ class Plan:
 
     def finish(self, result: dict[str, Any]) -> Summary:
         """Write what reports read beside the model, and summarise what `loop.train` returned."""
-        run, data, source = self.run, self.prepared.data, self.prepared.summary
+        run, data = self.run, self.prepared.data
         if run.method_name != "sft":
             rows = samples.rows(data, result["samples"], self.tokenizer)
             write_lines(storage.join(run.out, "tokens.jsonl"), rows)
@@ -80,9 +94,7 @@ class Plan:
             "model": storage.join(run.out, "model"),
             "steps": len(history),
             "batch_size": run.schedule.batch_size,
-            "sequences" if run.method_name == "sft" else "pairs": len(data.training),
-            "held_out": len(data.validation),
-            **{name: source[name] for name in ("rows", "dropped", "edit_distance") if name in source},
+            **self._counts(),
             "first_loss": history[0]["loss"],
             **{name: history[-1][name] for name in FINAL_METRICS if name in history[-1]},
             "mean_grad_norm": fmean(metrics["grad_norm"] for metrics in history),
@@ -112,7 +124,7 @@ def _configure(
     settings: LoopSettings, context: StageContext, prepared: inputs.Prepared, tokenizer: Any
 ) -> Run:
     count = len(prepared.data.training)
-    batch_size = settings.batch_size or default_batch_size(count, settings.epochs)
+    batch_size = min(count, settings.batch_size or default_batch_size(count, settings.epochs))
     steps = count_steps(count, batch_size, settings.epochs, settings.max_steps)
     method, loss, token_samples = "sft", LossConfig(), 0
     reference, digest = None, context.inputs["model"]
@@ -139,15 +151,8 @@ def _configure(
         "settings": _public_settings(settings) | {"batch_size": batch_size},
     }
     shape = {"shape": settings.schedule, **settings.model_dump(include={"warmup", "seed", "shuffle"})}
-    passed_on = {
-        "weight_decay",
-        "max_grad_norm",
-        "precision",
-        "export_precision",
-        "token_budget",
-        "recompute",
-    }
-    passed_on |= {"compile", "checkpoint_every", "keep_checkpoints", "validate_every"}
+    passed_on = {"weight_decay", "max_grad_norm", "precision", "export_precision", "token_budget"}
+    passed_on |= {"recompute", "compile", "checkpoint_every", "keep_checkpoints", "validate_every"}
     return Run(
         key=context.key,
         blueprint=Blueprint(

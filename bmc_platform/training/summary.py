@@ -9,12 +9,26 @@ from rich.text import Text
 from bmc_platform.data.summary import printable
 
 
-def describe(summary: dict[str, Any]) -> RenderableType:
+def describe_steps(steps: int, batch_size: int) -> str:
+    return f"{steps:,} step{'s' * (steps != 1)}, batch size {batch_size:,}"
+
+
+def describe_data(summary: dict[str, Any]) -> str:
     unit = "pairs" if "pairs" in summary else "sequences"
-    aside = ", ".join(f"{count:,} {reason}" for reason, count in summary["dropped"].items()) or "none"
+    return (
+        f"{summary[unit]:,} {unit} to train on, {summary['held_out']:,} held out; "
+        f"set aside: {_reasons(summary['dropped']) or 'none'}"
+    )
+
+
+def _reasons(dropped: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {reason}" for reason, count in dropped.items())
+
+
+def describe(summary: dict[str, Any]) -> RenderableType:
     lines = {
-        "Method": f"{summary['method']}, {summary['steps']:,} steps, batch size {summary['batch_size']:,}",
-        "Data": f"{summary[unit]:,} {unit} to train on, {summary['held_out']:,} held out; set aside: {aside}",
+        "Method": f"{summary['method']}, {describe_steps(summary['steps'], summary['batch_size'])}",
+        "Data": describe_data(summary),
         "Loss": f"{summary['first_loss']:.4f} at the first step, {summary['loss']:.4f} at the last",
     }
     if "margin" in summary:
@@ -28,6 +42,8 @@ def describe(summary: dict[str, Any]) -> RenderableType:
             for name, spec in formats.items()
             if f"val_{name}" in summary
         )
+    if aside := _reasons(summary.get("validation_dropped", {})):
+        lines["Held out"] += f"; set aside: {aside}"
     workers = "1 worker" if summary["workers"] == 1 else f"{summary['workers']} workers"
     lines["Speed"] = (
         f"{summary['tokens_per_second']:,.0f} tokens a second on {workers} in {summary['precision']}; "

@@ -1,8 +1,11 @@
 """Saving, pruning, resuming and exporting checkpoints."""
 
+import errno
 import json
+import os
 import resource
 import shutil
+import threading
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,11 +21,11 @@ from tests.training.support import assert_same_weights, curve, exported, make_ru
 
 
 def steps_kept(run):
-    return storage.children(storage.join(run.out, "checkpoints"))
+    return [storage.name(uri) for uri in checkpoints.complete(run.out)]
 
 
 def test_only_the_newest_are_kept(unbroken):
-    assert steps_kept(unbroken[0]) == ["step-000004", "step-000005"]
+    assert storage.children(f"{unbroken[0].out}/checkpoints") == ["step-000004", "step-000005"]
 
 
 def test_by_default_they_are_saved_by_the_clock(llama, tmp_path, monkeypatch):
@@ -80,6 +83,21 @@ def test_a_write_that_fails_leaves_the_last_checkpoint_usable(unbroken, llama, t
     assert_same_weights(exported(run), exported(unbroken[0]))
 
 
+def test_steps_go_on_while_a_checkpoint_is_flushed_and_its_failure_ends_the_run(llama, tmp_path, monkeypatch):
+    run = make_run(tmp_path, llama, checkpoint_every=2, keep_checkpoints=1)
+    last_step = threading.Event()
+
+    def slow_and_then_full(descriptor):
+        if Path(run.out, "checkpoints", "step-000004").exists():
+            assert last_step.wait(120)
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", slow_and_then_full)
+    with pytest.raises(StageError, match=r"Could not write .*step-000004.*No space"):
+        train(run, report=lambda event, value: event == "step" and value["step"] == 5 and last_step.set())
+    assert steps_kept(run) == ["step-000002"]
+
+
 @pytest.fixture
 def copied(unbroken, tmp_path):
     shutil.copytree(unbroken[0].out, tmp_path / "out")
@@ -91,9 +109,12 @@ def test_another_runs_checkpoint_is_not_continued(copied):
         train(replace(copied[0], key="another"))
 
 
-def test_a_damaged_checkpoint_is_named(copied):
+@pytest.mark.parametrize(
+    ("name", "size"), [("optimizer-0.pt", 5000), ("weights-0.pt", 0), ("checkpoint.json", 9)]
+)
+def test_a_damaged_checkpoint_is_named(copied, name, size):
     run, newest = copied
-    (newest / "optimizer-0.pt").write_bytes((newest / "optimizer-0.pt").read_bytes()[:5000])
+    os.truncate(newest / name, size)
     with pytest.raises(UserError, match="step-000005 is damaged"):
         train(run)
 
@@ -114,7 +135,8 @@ def test_any_number_of_workers_reads_what_any_other_wrote(tmp_path_factory, leng
         return [*whole.chunk(workers), *[whole[:0]] * workers][rank]
 
     for rank in range(writers):
-        shards.write(prefix, {"weight": part(rank, writers)}, rank)
+        with open(shards.file_of(prefix, rank), "wb") as file:
+            shards.write(file, {"weight": part(rank, writers)})
     for rank in range(readers):
         # A whole tensor stands in for a sharded one: it has the same length, and its start gets filled.
         target, expected = torch.full_like(whole, -1), part(rank, readers)

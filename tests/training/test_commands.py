@@ -1,20 +1,16 @@
 """`bmc train`, `bmc sft` and `bmc export`, on Ray Train."""
 
-import json
 import math
-import shutil
-from dataclasses import replace
 
 import pytest
 import ray
 from transformers import AutoTokenizer
 
 from bmc_platform.errors import Stopped
-from bmc_platform.stage import Placement, StageContext
-from bmc_platform.training import ray_train, stage
-from bmc_platform.training.settings import SftSettings, TrainSettings
+from bmc_platform.stage import Placement
+from bmc_platform.training import ray_train
 from tests.support import tiny
-from tests.training.support import assert_same_weights, make_run, train, weights_in
+from tests.training.support import assert_same_weights, make_run, weights_in
 from tests.training.tracked import tracked_steps
 
 
@@ -103,63 +99,3 @@ def test_stopping_frees_the_workers(ray_cluster, llama, tmp_path):
     groups = ray.util.placement_group_table().values()
     assert groups
     assert all(group["state"] == "REMOVED" for group in groups)
-
-
-def edited_copy(model, folder, **changes):
-    shutil.copytree(model, folder)
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | changes))
-    return folder
-
-
-def test_mistakes_are_found_before_anything_is_written(bmc, tiny_model, pairs_file, tmp_path):
-    foreign = edited_copy(tiny_model, tmp_path / "foreign")
-    tokenizer = json.loads((foreign / "tokenizer.json").read_text())
-    vocabulary = tokenizer["model"]["vocab"]
-    vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
-    (foreign / "tokenizer.json").write_text(json.dumps(tokenizer))
-    mistakes = {
-        "bmc bridge": {"--method": "dpo-bmc"},
-        "holds out 0 of the 24": {"--validation-share": 0.001},
-        "another vocabulary": {"--reference": foreign},
-        "--max-length 16": {
-            "--model": edited_copy(tiny_model, tmp_path / "short", max_position_embeddings=16)
-        },
-        "is quantized": {
-            "--model": edited_copy(tiny_model, tmp_path / "small", quantization_config={"bits": 4})
-        },
-    }
-    for message, changes in mistakes.items():
-        flags = {"--data": pairs_file, "--model": tiny_model, "--method": "dpo", **changes}
-        outcome = bmc("train", *(word for flag in flags.items() for word in flag), "--out", tmp_path / "out")
-        assert (outcome.status, message in outcome.err) == (2, True), outcome.err
-        assert not list((tmp_path / "out").glob("[!.]*"))
-
-
-def train_here(settings, folder):
-    """The stage without Ray, whose start takes far longer than these runs."""
-    places = (str(folder / name) for name in ("out", "work", "cache"))
-    context = StageContext("test", "key", *places, place=None, log_metrics=None, inputs={"model": "weights"})
-    with stage.planned(settings, context) as plan, plan.stored():
-        return plan.finish(train(replace(plan.run, precision="fp32")))
-
-
-def test_sft_learns_under_another_template_and_exports_it(tiny_model, tmp_path):
-    rows = [{"prompt": pair["prompt"], "response": pair["chosen"]} for pair in tiny.sample_pairs(20)]
-    data, more = (tiny.write_jsonl(tmp_path / f"{len(part)}.jsonl", part) for part in (rows[:16], rows[16:]))
-    values = {"data": str(data), "validation_data": str(more), "model": str(tiny_model)}
-    summary = train_here(
-        SftSettings(**values, template="instruction", lr=1e-2, batch_size=8, epochs=3), tmp_path
-    )
-    assert summary.items() >= {"steps": 6, "sequences": 16, "held_out": 4}.items()
-    assert summary["val_loss"] < summary["first_loss"] - 0.5
-    assert "Instruction" in AutoTokenizer.from_pretrained(summary["model"]).chat_template
-
-
-def test_a_distance_split_of_a_small_file_is_trained_on_whole(tiny_model, pairs_file, tmp_path):
-    values = {"data": str(pairs_file), "model": str(tiny_model), "method": "orpo-mc", "distance_split": "2/6"}
-    summary = train_here(TrainSettings(**values), tmp_path)
-    assert summary.items() >= {"pairs": 4, "held_out": 0, "steps": 4}.items()
-    assert sum(summary["dropped"].values()) == 20
-    pairs = tiny.read_jsonl(tmp_path / "out/tokens.jsonl")
-    assert [(pair["held_out"], pair["chosen"]["ref_logp"]) for pair in pairs] == [(False, None)] * 4

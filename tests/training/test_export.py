@@ -69,6 +69,12 @@ def test_generation_stops_where_training_ended_a_turn_and_keeps_the_bases_settin
     assert model.dtype == torch.bfloat16
 
 
+def test_weights_are_not_rounded_to_a_type_that_only_the_configuration_names(tmp_path):
+    config = Path(save_model(tmp_path), "config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"dtype": "bfloat16"}))
+    assert pretrained.open_model(str(tmp_path)).dtype == torch.float32
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the process's memory map")
 def test_an_opened_model_is_a_view_of_its_files(tmp_path):
     model = pretrained.open_model(save_model(tmp_path, "gemma2", torch.bfloat16))

@@ -19,12 +19,12 @@ from tests.training.tracked import tracked_steps
 
 pytestmark = pytest.mark.slow
 BMC = str(Path(sys.executable).with_name("bmc"))
-STEPS = 150
+STEPS = 120
 
 
 def command(model, data, out, *more):
     words = [BMC, "train", "--data", data, "--model", model, "--out", out, "--method", "dpo-mc", "--lr", 1e-4]
-    return [*map(str, [*words, "--batch-size", 5, "--precision", "fp32", "--checkpoint-every", 1, *more])]
+    return [*map(str, [*words, "--batch-size", 5, "--precision", "fp32", *more])]
 
 
 def tree(process):
@@ -67,7 +67,7 @@ def freeze_workers(process, out, saving):
         signal_each(workers, "suspend")
         while any(worker.status() != psutil.STATUS_STOPPED for worker in workers):
             time.sleep(0.001)
-        if (out / "checkpoints" / f"step-{saved_step(out) + 1:06d}").exists() == saving:
+        if (out / "checkpoints" / f"step-{saved_step(out) + 2:06d}").exists() == saving:
             return workers
         signal_each(workers, "resume")
     pytest.fail("the run ended or stalled before it could be interrupted")
@@ -82,7 +82,7 @@ def test_killed_workers_and_process_trees_end_with_the_unbroken_runs_weights(
     bmc, ray_cluster, tiny_model, pairs_file, tmp_path
 ):
     out, whole, log = tmp_path / "out", tmp_path / "whole", tmp_path / "log"
-    flags = ("--workers", 2, "--max-steps", STEPS)
+    flags = ("--workers", 2, "--max-steps", STEPS, "--checkpoint-every", 2)
     assert bmc(*command(tiny_model, pairs_file, whole, *flags)[1:]).status == 0
     words = command(tiny_model, pairs_file, out, *flags)
 
@@ -114,7 +114,8 @@ def test_a_full_disk_is_one_message_and_the_run_resumes_once_there_is_room(tiny_
     mount = f"mount -t tmpfs -o size=2m tmpfs {shlex.quote(str(disk))}"
     if not shutil.which("unshare") or subprocess.run([*own_mounts, "sh", "-c", mount]).returncode:
         pytest.skip("needs a mount namespace for a small disk")
-    train = shlex.join(command(tiny_model, pairs_file, "disk/out", "--max-steps", 8, "--keep-checkpoints", 8))
+    flags = ("--max-steps", 8, "--checkpoint-every", 1, "--keep-checkpoints", 8)
+    train = shlex.join(command(tiny_model, pairs_file, "disk/out", *flags))
     script = f"{mount}; {train} 2>first; echo $? >status; mount -o remount,size=20m disk; {train} --json"
     second = subprocess.run([*own_mounts, "sh", "-c", script], cwd=tmp_path, capture_output=True, text=True)
     first = (tmp_path / "first").read_text()

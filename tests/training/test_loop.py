@@ -26,7 +26,7 @@ from tests.training.support import (
     weights_in,
 )
 
-STORED_CURVE = [0.0]
+STORED_CURVE = [0.69315, 0.6919, 0.69734, 0.57211, 0.49289, 0.50868, 0.44511, 0.39901]
 
 
 def test_the_loop_matches_a_plain_adamw_loop_on_the_padded_formula(llama, tmp_path):
@@ -59,6 +59,30 @@ def test_the_loop_matches_a_plain_adamw_loop_on_the_padded_formula(llama, tmp_pa
     ]
     assert result["history"][-1]["val_margin"] == pytest.approx(sum(margins) / HELD_OUT, abs=1e-4)
     assert result["history"][-1]["val_accuracy"] == sum(margin > 0 for margin in margins) / HELD_OUT
+
+
+@pytest.mark.parametrize(("family", "shape"), [("llama", {}), ("bloom", {"n_head": 4})])
+def test_options_hold_with_and_without_a_shared_prefix(tmp_path, family, shape):
+    model, other = (
+        save_model(tmp_path / f"{size}", family, initializer_range=size, **shape) for size in (0.1, 0.2)
+    )
+    loss = LossConfig(beta=0.2, delta=40, nll_weight=0.5, reference_weighting="reference")
+    options = {
+        "reference": other,
+        "reference_digest": other,
+        "loss": loss,
+        "recompute": True,
+        "token_budget": 30,
+    }
+    result = train(make_run(tmp_path, model, steps=1, batch=11, **options))
+    policy = plain(model)
+    expected = oracle.preference_loss("dpo-bmc", loss, policy, plain(other), ROWS[:11])
+    expected.backward()
+    norm = torch.nn.utils.get_total_norm([weight.grad for weight in policy.parameters()])
+    assert (result["shared_prefix"], result["recomputed_layers"]) == (family == "llama", 2)
+    assert curve(result) + curve(result, "grad_norm") == pytest.approx(
+        [expected.item(), norm.item()], rel=1e-4
+    )
 
 
 def test_the_stored_loss_curve(tmp_path):
@@ -139,6 +163,13 @@ def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(llam
     assert not (Path(run.out) / "model").exists()
 
 
+def test_a_last_step_that_breaks_the_model_is_not_exported(llama, tmp_path):
+    run = make_run(tmp_path, llama, lr=1e39, held_out=0, steps=1, token_samples=2)
+    with pytest.raises(StageError, match="after its last step"):
+        train(run)
+    assert not (Path(run.out) / "model").exists()
+
+
 def test_a_failed_allocation_says_what_to_change(llama, tmp_path, monkeypatch):
     monkeypatch.setattr(passes, "accumulate_gradients", lambda *_: torch.empty(2**60))
     with pytest.raises(UserError, match=r"Out of memory.*--token-budget"):
@@ -161,6 +192,11 @@ def test_a_model_with_weights_missing_is_refused(tmp_path):
     model.model.save_pretrained(tmp_path / "headless")
     with pytest.raises(UserError, match=r"no weights for lm_head"):
         train(make_run(tmp_path, str(tmp_path / "headless")))
+
+
+def test_a_model_that_cannot_take_adapters_is_refused(tmp_path):
+    with pytest.raises(UserError, match=r"MambaForCausalLM\. Leave out --lora-rank"):
+        train(make_run(tmp_path, save_model(tmp_path / "base", "mamba", state_size=4), lora_rank=2))
 
 
 def test_a_token_that_the_model_lacks_is_refused(llama, tmp_path):

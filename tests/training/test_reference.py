@@ -9,6 +9,7 @@ from threading import Event
 
 import pytest
 
+from bmc_platform.errors import UserError
 from bmc_platform.training import reference
 from bmc_platform.training.dataset import Dataset, read_table
 from bmc_platform.training.loading import Compute, load_policy
@@ -58,6 +59,12 @@ def test_a_damaged_file_is_computed_again(llama, tmp_path):
     (file,) = Path(run.cache).rglob("*.arrow")
     file.write_bytes(file.read_bytes()[:100])
     assert computed_for(run) == len(ROWS)
+
+
+def test_a_cache_that_cannot_be_written_is_a_mistake(llama, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(UserError, match="Choose another --cache"):
+        computed_for(make_run(tmp_path, llama, cache=str(tmp_path / "file")))
 
 
 def test_runs_that_start_together_compute_it_once(llama, tmp_path):
