@@ -59,7 +59,8 @@ def ask(
                 with closing(generate(sheet.requests())) as arrivals:
                     for completions in arrivals:
                         journal.add(completions)
-                        if settled := sum(map(settle, completions)):
+                        settled = sum(map(settle, completions))
+                        if settled or watch.counts.total() < total:  # a slow row must not look like a hang
                             advance(settled, f"{watch.counts[ACCEPTED]:,} accepted")
                         _raise_fatal(completions)
                         watch.check()

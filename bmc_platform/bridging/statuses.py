@@ -35,6 +35,7 @@ MEANINGS = {
 CURES = {
     "cut_off": "Raise --max-tokens, or try a model that does not ramble.",
     "too_long": "Use a model with a longer context, or a lower --max-tokens.",
+    "unchanged": "This editor copies where it should edit. Try a stronger one.",
     "unfit": "Try another model or --template.",
     "wrong_answer": "Check that the gold answers are right, or try a stronger editor.",
 }

@@ -12,17 +12,18 @@ from bmc_platform.data.summary import diff_text, printable
 
 Summary = dict[str, Any]
 LONGEST_PROMPT = 200
+RUN_ENDS = 100  # characters shown at each end of a long run of a diff
 
 
 def describe_bridge(summary: Summary) -> RenderableType:
     distances = f"{summary['edit_distance_before']:.2f} before, {summary['edit_distance_after']:.2f} after"
     parts = [_result(summary, "Edits accepted", ("Edit distance", f"{distances} (mean, in words)"))]
-    for sample in summary["samples"][:1]:
+    for sample in [sample for sample in summary["samples"] if sample["status"] != "unchanged"][:1]:
         prompt = " ".join(sample["prompt"].split())
         prompt = prompt if len(prompt) <= LONGEST_PROMPT else prompt[:LONGEST_PROMPT] + "…"
         verdict = "accepted" if sample["status"] == ACCEPTED else f"refused ({sample['status']})"
         heading = Text.assemble((f"Row {sample['row']}, {verdict}: ", "bold"), printable(prompt))
-        parts += ["", heading, diff_text(sample["diff"])]
+        parts += ["", heading, diff_text(_around_changes(sample["diff"]))]
     return Group(*parts)
 
 
@@ -43,6 +44,13 @@ def describe_estimate(summary: Summary) -> RenderableType:
         ("Not counted", "a model's reasoning, and retries"),
     )
     return Group(facts, *_statuses(summary))
+
+
+def _around_changes(diff: list[list[str]]) -> list[list[str]]:
+    return [
+        [operation, f"{text[:RUN_ENDS]} […] {text[-RUN_ENDS:]}" if len(text) > 3 * RUN_ENDS else text]
+        for operation, text in diff
+    ]
 
 
 def _result(summary: Summary, label: str, *more: tuple[str, str]) -> RenderableType:

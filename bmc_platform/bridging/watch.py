@@ -55,9 +55,9 @@ class Watch:
         commonest = refused[0][0]
         example = f" {self._examples[commonest]}" if self._examples[commonest] else ""
         return (
-            f"Only {accepted:,} of {judged:,} answers were accepted, "
+            f"{accepted:,} of {judged:,} answers were accepted, "
             f"and --min-accepted is {self._min_accepted:g}. "
             f"The rest: {', '.join(f'{count:,} {status}' for status, count in refused)}.{example}\n"
             f"{CURES.get(commonest, 'Try a stronger model or another instruction.')} "
-            "Or lower --min-accepted, and the same command goes on from the saved answers."
+            "Or rerun with a lower --min-accepted, such as 0, which goes on from the saved answers."
         )

@@ -74,9 +74,7 @@ def test_a_bad_editor_is_stopped_early_and_its_answers_are_kept(bmc, ray_cluster
         asked = len(server.calls)
         again = bmc(*command(data, server.url, out))
     assert stopped.status == again.status == 1
-    assert (
-        "Only 0 of" in stopped.err and "refusal" in stopped.err and "I cannot help with that" in stopped.err
-    )
+    assert "0 of" in stopped.err and "refusal" in stopped.err and "I cannot help with that" in stopped.err
     assert "saved by an earlier run" in again.err
     assert asked <= len(server.calls) <= 400 + 32
     assert not out.exists()

@@ -57,6 +57,13 @@ def test_only_an_accepted_edit_replaces_the_winner(tmp_path, tiny_model):
         assert prepare_pairs(training, tmp_path / "pairs.arrow", source=source)["pairs"] == 5
 
 
+def test_the_terminal_shows_a_long_edit_around_its_change(tmp_path):
+    steps = " ".join(f"Step {number} is done." for number in range(100))
+    result, _ = bridge(tmp_path, [f"{steps} {EDIT}"], rows=[ROW | {"rejected": f"{steps} {LOSER}"}])
+    page = shown(summary.describe_bridge(result))
+    assert "Step 1 is" in page and "Step 50" not in page and "[- 5-]{+ 4+}" in page
+
+
 def test_degrading_edits_the_winner_into_a_wrong_loser(tmp_path):
     answers = ["Two and two make 3.", "Two plus two make 4.", "NO CHANGE"]
     _, rows = bridge(tmp_path, answers, variant="degrade-guided")
