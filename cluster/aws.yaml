@@ -36,7 +36,7 @@ available_node_types:
           Ebs: {VolumeSize: 500, VolumeType: gp3, Encrypted: true}
       MetadataOptions: &metadata {HttpTokens: required}
 
-  cpu: # for stages that only call an endpoint
+  cpu: # for stages with `gpus: 0`
     min_workers: 0
     max_workers: 1
     resources: {CPU: 4}

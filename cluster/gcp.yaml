@@ -41,7 +41,7 @@ available_node_types:
             # An image with Docker and NVIDIA's driver, such as a Deep Learning VM base image.
             sourceImage: &image projects/deeplearning-platform-release/global/images/family/CHANGE-ME
 
-  cpu: # for stages that only call an endpoint
+  cpu: # for stages with `gpus: 0`
     min_workers: 0
     max_workers: 1
     resources: {CPU: 4}

@@ -1,7 +1,8 @@
-"""The program that holds the embedded Ray: `python -m bmc_platform.pipeline.local_node FOLDER CPUS`.
+"""The program that holds the embedded Ray: `python -m bmc_platform.pipeline.local_node FOLDER CPUS [SOCKET]`.
 
 It prints Ray's address, waits for its parent to go, and then ends every process below it. Being a
 process of its own, it outlives the thread that asked for Ray and still cleans up after a SIGKILL.
+SOCKET is the descriptor on which the fork server is to listen, if there is to be one.
 """
 
 import ctypes
@@ -10,6 +11,7 @@ import select
 import shutil
 import signal
 import socket
+import subprocess
 import sys
 import threading
 import traceback
@@ -18,10 +20,14 @@ from typing import Any
 
 import psutil
 
+from bmc_platform.pipeline import fork_client
+from bmc_platform.training.cpu import ALLOCATOR_ENVIRONMENT
+
 LOOPBACK = "127.0.0.1"
 KEEP_LOGS = "BMC_RAY_LOGS"
 PR_SET_CHILD_SUBREAPER = 36
 NOT_SERVED = -1
+FORK_SOCKET = "fork"
 
 SYSTEM_CONFIG = {
     "enable_metrics_collection": False,
@@ -37,7 +43,7 @@ SYSTEM_CONFIG = {
 }
 
 
-def start_ray(folder: str, cpus: int, agent_port: int) -> Any:
+def start_ray(folder: str, cpus: int, agent_port: int, forks: bool) -> Any:
     """A head with only what Train, Data and Serve need: the control store, a raylet and one agent."""
     from ray import _raylet
     from ray._private import ray_constants, services
@@ -66,13 +72,19 @@ def start_ray(folder: str, cpus: int, agent_port: int) -> Any:
 
     start_process = services.start_ray_process
 
-    def without_dashboard_agent(command: list[str], *arguments: Any, **options: Any) -> Any:
-        # The raylet insists on an agent that lives as long as it does. `cat` waits on the same pipe.
-        flag = "--dashboard_agent_command="
-        command = [f"{flag}sh -c cat" if word.startswith(flag) else word for word in command]
-        return start_process(command, *arguments, **options)
+    def changed(word: str) -> str:
+        flag, _, value = word.partition("=")
+        if flag == "--dashboard_agent_command":
+            # The raylet insists on an agent that lives as long as it does. `cat` waits on the same pipe.
+            return f"{flag}=sh -c cat"
+        if flag == "--python_worker_command" and forks:
+            client = [sys.executable, "-I", "-S", fork_client.__file__, f"{folder}/{FORK_SOCKET}"]
+            return f"{flag}={subprocess.list2cmdline(client)} {value}"
+        return word
 
-    services.start_ray_process = without_dashboard_agent
+    services.start_ray_process = lambda command, *arguments, **options: start_process(
+        list(map(changed, command)), *arguments, **options
+    )
     parameters = RayParams(
         node_ip_address=LOOPBACK,
         num_cpus=cpus,
@@ -87,6 +99,13 @@ def start_ray(folder: str, cpus: int, agent_port: int) -> Any:
         resource_isolation_config=ResourceIsolationConfig(enable_resource_isolation=False),
     )
     return Head(parameters, head=True, shutdown_at_exit=False, spawn_reaper=sys.platform == "linux")
+
+
+def start_fork_server(listener: int) -> None:
+    program = [sys.executable, "-P", "-m", "bmc_platform.pipeline.fork_server"]
+    # A fork cannot take on the allocator settings that training asks for, so every worker gets them.
+    subprocess.Popen(program, stdin=listener, env={**os.environ, **ALLOCATOR_ENVIRONMENT})
+    os.close(listener)
 
 
 def reserve_port() -> socket.socket:
@@ -118,7 +137,7 @@ def end_with_parent(parent: int, folder: str) -> None:
 
 
 def main() -> None:
-    folder, cpus = sys.argv[1], int(sys.argv[2])
+    folder, cpus, *listener = sys.argv[1:]
     answer = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # Ray's processes must not inherit the pipe
     reservation = reserve_port()
@@ -127,11 +146,13 @@ def main() -> None:
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphaned workers stay below us
     else:
         reservation.close()
+    if listener:
+        start_fork_server(int(listener[0]))
     watcher = threading.Thread(target=end_with_parent, args=(os.getppid(), folder), daemon=True)
     watcher.start()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     try:
-        node = start_ray(folder, cpus, agent_port)
+        node = start_ray(folder, int(cpus), agent_port, forks=bool(listener))
         print(node.gcs_address, file=answer, flush=True)
         watcher.join()
     except Exception:

@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from bmc_platform.environment import stay_quiet, variables_set
+from bmc_platform.environment import stay_quiet
 from bmc_platform.errors import UserError
 from bmc_platform.pipeline import embedded, inventory, machine, placement, secrets, sharing, worker_setup
 from bmc_platform.pipeline.local_node import KEEP_LOGS
@@ -28,7 +28,9 @@ RAY_JOB_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 @dataclass
 class _State:
     address: str | None = None  # as asked for; the connection is made later
-    opened: ExitStack | None = None  # what `disconnect` undoes
+    opened: ExitStack | None = None  # the connection, which `disconnect` undoes
+    node: embedded.Node | None = None  # which may be started before there is a connection
+    node_stack: ExitStack = field(default_factory=ExitStack)
     is_embedded: bool = False
     secrets_key: str = field(default_factory=lambda: uuid.uuid4().hex)
     secret_names: set[str] = field(default_factory=set)
@@ -41,7 +43,7 @@ _lock = threading.RLock()
 def use_address(address: str | None) -> None:
     """Choose the cluster that `connect` will reach. None leaves it to RAY_ADDRESS."""
     with _lock:
-        if address and _state.opened and address != _state.address:
+        if address and (_state.opened or _state.node) and address != _state.address:
             disconnect()
         _state.address = address
 
@@ -72,9 +74,27 @@ def connect(address: str | None = None) -> None:
         if address:
             use_address(address)
         if not _ray_is_up():
-            disconnect()  # the program may have shut Ray down behind our back
+            if _state.opened:
+                disconnect()  # the program has shut Ray down behind our back
             _open(cluster_address())
         _quiet_loggers()
+
+
+def warm_up(settings: ResourceSettings) -> None:
+    """Start the embedded Ray and its workers' imports, and return without waiting for either."""
+    with _lock:
+        if is_embedded():
+            _embedded_node().preload(settings)
+
+
+def _embedded_node() -> embedded.Node:
+    if _state.node is None:
+        stay_quiet()
+        _state.node = _state.node_stack.enter_context(
+            embedded.started({secrets.KEY_VARIABLE: _state.secrets_key})
+        )
+        atexit.register(disconnect)
+    return _state.node
 
 
 def _open(address: str | None) -> None:
@@ -82,11 +102,12 @@ def _open(address: str | None) -> None:
     if address:
         _check_address(address)
     with ExitStack() as stack:
-        key = {secrets.KEY_VARIABLE: _state.secrets_key}
         if address:
+            key = {secrets.KEY_VARIABLE: _state.secrets_key}
             _join(address, {"env_vars": key, "worker_process_setup_hook": worker_setup.CLUSTER_HOOK})
         else:
-            _join(stack.enter_context(embedded.running(key)), None)
+            stack.callback(_stop_node)
+            _join(stack.enter_context(_embedded_node().ready()), None)
         import ray
 
         stack.callback(ray.shutdown)
@@ -124,17 +145,12 @@ def _join(address: str, runtime_env: dict[str, Any] | None) -> None:
 
     # A stage that outlived the session would otherwise start a stock Ray, open and calling out.
     auto_init_hook.enable_auto_connect = False
-    # Ray reports a lost worker on standard output, which is for results.
-    worker.print_to_stdstream = lambda data, ignore_prefix: worker.print_worker_logs(
-        data, sys.stderr, ignore_prefix
-    )
+    worker.print_to_stdstream = _relay
     ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER = True  # it prints a stack dump on SIGTERM
     set_sigterm_handler, utils.set_sigterm_handler = utils.set_sigterm_handler, lambda handler: None
     verbose = bool(os.environ.get(KEEP_LOGS))
     try:
-        # Ray's C++ half gives advice as errors, on the terminal.
-        with variables_set({} if verbose else {"RAY_BACKEND_LOG_LEVEL": "fatal"}):
-            ray.init(address, runtime_env=runtime_env, logging_level=logging.ERROR, log_to_driver=verbose)
+        ray.init(address, runtime_env=runtime_env, logging_level=logging.ERROR, log_to_driver=verbose)
     except ConnectionError as error:
         if runtime_env is None:
             raise
@@ -144,6 +160,14 @@ def _join(address: str, runtime_env: dict[str, Any] | None) -> None:
         ) from None
     finally:
         utils.set_sigterm_handler = set_sigterm_handler  # signals belong to the program
+
+
+def _relay(data: dict[str, Any], ignore_prefix: bool) -> None:
+    """Ray would print its notices on standard output, which is for results. One of a retry is noise."""
+    from ray._private.worker import print_worker_logs
+
+    lines = [line for line in data["lines"] if "retries remaining" not in line]
+    print_worker_logs({**data, "lines": lines}, sys.stderr, ignore_prefix)
 
 
 def _quiet_loggers() -> None:
@@ -163,6 +187,12 @@ def disconnect() -> None:
         opened, _state.opened = _state.opened, None
         if opened:
             opened.close()
+        _stop_node()
+
+
+def _stop_node() -> None:
+    _state.node = None
+    _state.node_stack.close()
 
 
 def carry_secrets(names: Iterable[str]) -> None:
@@ -194,6 +224,10 @@ def node_types() -> list[NodeType]:
 
 def place(settings: ResourceSettings) -> Placement:
     """Connect, fill in the request's defaults, and refuse one that the cluster can never meet."""
+    if type(settings) is ResourceSettings and settings.min_workers == 0:
+        connect()  # a stage that only calls an endpoint does so beside the driver, and waits for no node
+        return Placement(workers=1, min_workers=0, cpus=1, gpus=0)
+    warm_up(settings)
     nodes = node_types()
     placed = placement.fit(settings, nodes)
     if not is_embedded():

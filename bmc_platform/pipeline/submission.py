@@ -30,6 +30,7 @@ def submit(settings: SubmitSettings) -> Summary:
     out = _on_cluster("--out", settings.out)
     cache = settings.cache and _on_cluster("--cache", settings.cache)
     plan = planning.make_plan(settings.job, settings.overrides, out)
+    planning.check_data(plan)
     parcels = shipping.local_inputs(plan.job)
     uploads = _uploads_folder(out, cache, shipping.too_large(parcels))
     values = _credentials(list(plan.drafts.values()), settings.secret)

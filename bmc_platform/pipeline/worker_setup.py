@@ -1,5 +1,6 @@
 """What each Ray worker does before its first task. Ray calls these hooks by name."""
 
+import sys
 from typing import Any
 
 from bmc_platform.environment import stay_quiet
@@ -31,7 +32,10 @@ def on_embedded() -> None:
 
     on_cluster()
     add_port = tls_utils.add_port_to_grpc_server
+
+    def on_loopback(server: Any, address: str) -> int:
+        return add_port(server, address.replace("[::]:", "127.0.0.1:"))
+
     # Each Serve replica would listen on every interface, and Ray has no setting for it.
-    tls_utils.add_port_to_grpc_server = lambda server, address: add_port(
-        server, address.replace("[::]:", "127.0.0.1:")
-    )
+    for module in filter(None, (tls_utils, sys.modules.get("ray.serve._private.replica"))):
+        vars(module)["add_port_to_grpc_server"] = on_loopback

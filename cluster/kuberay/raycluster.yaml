@@ -62,7 +62,7 @@ spec:
               envFrom: *credentials
               resources:
                 limits: {cpu: "180", memory: 1700Gi, nvidia.com/gpu: "8"}
-    - groupName: cpu # for stages that only call an endpoint
+    - groupName: cpu # for stages with `gpus: 0`
       replicas: 0
       minReplicas: 0
       maxReplicas: 1

@@ -75,7 +75,8 @@ def _config(gcs_address, head_id):
 
 
 @contextmanager
-def running():
+def running(logs):
+    """Its files are kept in the new folder `logs`."""
     from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID
 
     folder = Path(tempfile.mkdtemp(prefix="bmc-cl-", dir="/tmp"))  # short, for the paths of sockets
@@ -95,6 +96,7 @@ def running():
         RAY_USAGE_STATS_REPORT_URL="",
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
         GLOO_SOCKET_IFNAME="lo",
+        RES_OPTIONS="attempts:0",  # torch would ask DNS for the name of each peer on another node
         RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S="0",
         RAY_enable_worker_prestart="0",
         RAY_prestart_worker_first_driver="0",
@@ -126,4 +128,5 @@ def running():
                 f"http://127.0.0.1:{dashboard}", f"127.0.0.1:{gcs}", token, folder, head, environment
             )
     finally:
+        shutil.copytree(folder, logs, ignore=shutil.ignore_patterns("sockets", "session_latest"))
         shutil.rmtree(folder, ignore_errors=True)

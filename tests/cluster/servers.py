@@ -116,6 +116,7 @@ def running(folder):
         s3, database, mlflow = relays = [Relay(port) for port in (s3_port, database_port, mlflow_port)]
         for relay in relays:
             stack.callback(relay.close)
+        stack.callback(_remove_sockets, [s3_port, *spare])
         stack.enter_context(started(_seaweed(weed, folder, s3_port, spare), folder / "s3.log", cwd=folder))
         stack.enter_context(_postgres(initdb, postgres, folder, database_port))
         environment = {**credentials, "AWS_ENDPOINT_URL": s3.url, "MLFLOW_TRACKING_URI": mlflow.url}
@@ -159,6 +160,12 @@ def _seaweed(weed, folder, s3_port, spare):
         f"-s3.config={folder / 's3.json'}",
         *(f"-{name}={port}" for name, port in zip([*names, "s3.port.grpc"], spare, strict=True)),
     ]
+
+
+def _remove_sockets(ports):
+    for port in ports:
+        for file in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
+            file.unlink()
 
 
 def _new_bucket(url, log):

@@ -8,6 +8,7 @@ import time
 import pytest
 
 from bmc_platform import storage
+from tests.bridging import server as editor
 from tests.cluster import autoscaling, job, servers
 from tests.cluster.processes import BMC, clean_environment, wait_for
 
@@ -17,8 +18,8 @@ HUB_TOKEN = "hf_made_up_90d1b7c3e4f6"
 
 
 @pytest.fixture(scope="module")
-def cluster():
-    with autoscaling.running() as running:
+def cluster(tmp_path_factory):
+    with autoscaling.running(tmp_path_factory.mktemp("cluster") / "logs") as running:
         yield running
 
 
@@ -62,7 +63,8 @@ def test_a_job_outlives_its_client_and_a_killed_node(bmc, cluster, user, service
         cluster.kill(trainers[0])
     followed = bmc("logs", job_id, "--follow", "--json")
     assert followed.json["status"] == bmc("status", job_id, "--json").json["status"] == "succeeded"
-    assert "Waiting for the cluster to add nodes" in followed.err and "A worker was lost" in followed.err
+    assert "add nodes for 2 workers with 2 CPUs" in followed.err and "Resuming after step 4" in followed.err
+    assert "Waiting" not in followed.err.partition("train: started")[0]  # an endpoint needs no node
 
     job.assert_same(job.results(out), unbroken)
     job.assert_tracked_once(services, out)
@@ -80,7 +82,7 @@ def test_a_job_outlives_its_client_and_a_killed_node(bmc, cluster, user, service
     places |= {item.key: item.get()["Body"].read() for item in services.bucket.objects.all()}
     places["MLflow"] = json.dumps(job.tracked_runs(services, out)).encode()
     assert any(f"job-driver-{job_id}" in name for name in places) and job_id.encode() in places["api/jobs/"]
-    for secret in (job.API_KEY, HUB_TOKEN, servers.S3_SECRET):
+    for secret in (job.API_KEY, HUB_TOKEN, servers.S3_SECRET, cluster.token):
         assert [name for name, content in places.items() if secret.encode() in content] == []
 
 
@@ -122,18 +124,29 @@ def test_a_driver_on_the_head_gets_the_nodes_and_keys_that_it_asks_for(cluster):
     assert worker == "([0], True)"
 
 
-def test_plain_ray_job_submit_refuses_a_folder_of_one_node(cluster, job_file, tmp_path):
-    command = ["ray", "job", "submit", "--address", cluster.url, "--working-dir", job_file.parent, "--"]
-    command += ["python", "-m", "bmc_platform", "run", job_file.name, "--out", tmp_path / "out"]
-    done = subprocess.run(command, env=cluster.environment, capture_output=True, text=True)
-    assert done.returncode and "is on one node's disk" in done.stdout
-    assert not (tmp_path / "out").exists()
+def test_plain_ray_job_submit_needs_a_folder_that_the_nodes_share(cluster, pairs_file, tmp_path):
+    out = tmp_path / "bridged.jsonl"
+
+    def submit(endpoint, **variables):
+        command = ["ray", "job", "submit", "--address", cluster.url, "--working-dir", pairs_file.parent]
+        command += ["--runtime-env-json", json.dumps({"env_vars": variables}), "--"]
+        command += ["python", "-m", "bmc_platform", "bridge", "--data", pairs_file.name, "--out", out]
+        command += ["--editor", editor.MODEL, "--endpoint", endpoint]
+        return subprocess.run(command, env=cluster.environment, capture_output=True, text=True)
+
+    with editor.serving() as server:
+        refused = submit(server.url)
+        assert refused.returncode and "is on one node's disk" in refused.stdout
+        assert list(tmp_path.iterdir()) == []
+        done = submit(server.url, BMC_SHARED_PATHS=f"{tmp_path}:{cluster.folder}")
+    assert done.returncode == 0, done.stdout
+    assert len(out.read_text().splitlines()) == 24
 
 
 def test_a_stopped_job_lets_go_of_its_folder(bmc, cluster, user, services, job_file):
     out = f"s3://{services.bucket.name}/stopped"
     job_id = bmc("submit", job_file, "--address", cluster.url, "--out", out, "--json").json["id"]
-    wait_for(lambda: "Waiting for" in bmc("logs", job_id).out, lambda: bmc("logs", job_id).out)
+    wait_for(lambda: "bridge: started" in bmc("logs", job_id).out, lambda: bmc("logs", job_id).out)
     assert bmc("stop", job_id, "--json").json["status"] == "stopped"
     assert "The same command carries on" in bmc("logs", job_id).out
     assert not storage.exists(f"{out}/.lock")

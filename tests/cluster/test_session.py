@@ -13,6 +13,7 @@ import pytest
 from bmc_platform.errors import UserError
 from bmc_platform.pipeline import machine, session
 from bmc_platform.settings import ResourceSettings
+from bmc_platform.training.settings import TrainSettings
 from tests.cluster.processes import clean_environment, is_alive, started, wait_for
 
 
@@ -67,6 +68,30 @@ def test_a_key_that_is_set_later_reaches_new_actors(ray_cluster, monkeypatch):
     key, home, runtime_env = ray.get(Reader.remote().read.remote())
     assert (key, home) == ("late-value", os.environ["HOME"])
     assert "late-value" not in runtime_env
+
+
+@pytest.mark.skipif(sys.platform != "linux" or machine.gpus() > 0, reason="workers are not forked here")
+def test_workers_start_with_their_libraries_and_share_nothing_else(ray_cluster):
+    import ray
+
+    @ray.remote(num_cpus=0)
+    class Worker:
+        def describe(self):
+            has_torch = "torch" in sys.modules
+            import numpy
+
+            return has_torch, os.environ["NAME"], os.getpgid(0), numpy.random.random()
+
+    def start(**variables):
+        return Worker.options(runtime_env={"env_vars": variables}).remote()
+
+    ray_cluster(TrainSettings(data="pairs.jsonl", model="model"))
+    workers = [start(NAME="first"), start(NAME="second"), start(NAME="fresh", PYTHONPATH="/nowhere")]
+    has_torch, names, groups, draws = zip(*ray.get([each.describe.remote() for each in workers]), strict=True)
+    assert (has_torch, names) == ((True, True, False), ("first", "second", "fresh"))
+    assert len(set(groups)) == len(set(draws)) == 3
+    ray.kill(workers[0])
+    assert ray.get(workers[1].describe.remote())[1] == "second"
 
 
 def test_only_the_holder_of_the_token_gets_in(ray_cluster):
@@ -135,6 +160,33 @@ def test_nothing_is_left_however_the_program_ends(ending, tmp_path):
         assert driver.stdout.read() == ""
         if ending != signal.SIGINT:
             assert log.read_text() == ""
+
+
+LOSES_ITS_FORK_SERVER = """
+import psutil, ray
+from bmc_platform.pipeline import session
+
+session.connect()
+for process in psutil.Process().children(recursive=True):
+    if "bmc_platform.pipeline.fork_server" in process.cmdline():
+        process.kill()
+print(ray.get(ray.remote(lambda: "works").remote()))
+"""
+
+
+@pytest.mark.slow
+def test_workers_still_start_when_the_fork_server_has_been_killed():
+    done = python(LOSES_ITS_FORK_SERVER)
+    assert done.stdout == "works\n", done.stderr
+
+
+def test_a_ray_that_was_started_early_and_never_joined_goes_too():
+    done = python(
+        "import psutil; from bmc_platform import settings; from bmc_platform.pipeline import session\n"
+        "session.warm_up(settings.ResourceSettings()); started = psutil.Process().children()\n"
+        "session.disconnect(); print(len(started), psutil.Process().children(recursive=True))"
+    )
+    assert (done.stdout, done.stderr) == ("1 []\n", "")
 
 
 @pytest.mark.slow
