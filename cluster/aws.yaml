@@ -35,6 +35,8 @@ available_node_types:
         - DeviceName: /dev/sda1
           Ebs: {VolumeSize: 500, VolumeType: gp3, Encrypted: true}
       MetadataOptions: &metadata {HttpTokens: required}
+      # May use EC2 and your bucket, and has iam:PassRole for the workers' role, which Ray's default lacks.
+      IamInstanceProfile: {Name: CHANGE-ME}
 
   cpu: # for stages with `gpus: 0`
     min_workers: 0

@@ -99,9 +99,10 @@ def _launcher_config(gcs_address: str) -> dict[str, Any] | None:
     """The file that this cluster's autoscaler was started with."""
     import yaml
 
+    port = f":{gcs_address.rpartition(':')[2]}"  # the head has more names than one
     for process in psutil.process_iter(["cmdline"]):
         flags = dict(word.split("=", 1) for word in process.info["cmdline"] or [] if "=" in word)
-        if flags.get("--gcs-address") == gcs_address and "--autoscaling-config" in flags:
+        if flags.get("--gcs-address", "").endswith(port) and "--autoscaling-config" in flags:
             path = Path(process.cwd(), os.path.expanduser(flags["--autoscaling-config"]))
             return yaml.safe_load(path.read_text())
     return None

@@ -15,7 +15,7 @@ spec:
         route_prefix: /
         import_path: bmc_platform.serving.app:build_app
         args:
-          model: s3://CHANGE-ME/runs/quickstart/train
+          model: s3://CHANGE-ME/runs/quickstart
           gpus: 1
           min_workers: 1
           workers: 4

@@ -12,7 +12,7 @@ from tests.support import tiny
 
 API_KEY = "sk-editor-52c8e07b19aa"
 STEPS = 12
-MIDWAY = "step-000008"  # the second of its checkpoints
+MIDWAY = "step-000008/weights-0"  # of its second checkpoint, sent only once the first is complete
 
 
 def write(folder, model, endpoint):

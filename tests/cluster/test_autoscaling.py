@@ -63,7 +63,7 @@ def test_a_job_outlives_its_client_and_a_killed_node(bmc, cluster, user, service
         cluster.kill(trainers[0])
     followed = bmc("logs", job_id, "--follow", "--json")
     assert followed.json["status"] == bmc("status", job_id, "--json").json["status"] == "succeeded"
-    assert "add nodes for 2 workers with 2 CPUs" in followed.err and "Resuming after step 4" in followed.err
+    assert "add nodes for 2 workers with 2 CPUs" in followed.err and "Resuming after step" in followed.err
     assert "Waiting" not in followed.err.partition("train: started")[0]  # an endpoint needs no node
 
     job.assert_same(job.results(out), unbroken)

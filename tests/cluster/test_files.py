@@ -78,6 +78,7 @@ def test_launcher_file(name):
     assert "pip install" not in json.dumps(prepared)
     head = prepared["available_node_types"].pop("head")
     assert head["resources"] == {"CPU": 0}
+    assert name != "aws.yaml" or "IamInstanceProfile" in head["node_config"]
     assert {kind["min_workers"] for kind in prepared["available_node_types"].values()} == {0}
     assert (
         "spot"
