@@ -132,6 +132,8 @@ def carry_secrets(*every_settings: Settings) -> None:
 
 
 def _produce(stage: Pinned, output: outputs.Output, name: str, around: Surroundings) -> Manifest:
+    if inputs.runs_a_model(stage.settings):
+        session.warm_up(stage.settings)
     # The second has the defaults that depend on other settings filled in.
     recorded = stage.settings.model_dump(mode="json") | stage.settings.result_settings()
     attempt = outputs.claim(output, stage.kind, stage.key, settings=recorded, inputs=stage.inputs)

@@ -5,14 +5,14 @@ import json
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 from bmc_platform import models, storage
 from bmc_platform.data import sources
 from bmc_platform.errors import UserError
 from bmc_platform.outages import patiently
 from bmc_platform.pipeline.stages import STAGES
-from bmc_platform.settings import Input, Settings
+from bmc_platform.settings import Input, ResourceSettings, Settings
 
 # Smaller files are hashed every time. A larger one is hashed again only once it has been touched.
 LARGE_FILE_BYTES = 32 * 2**20
@@ -60,6 +60,12 @@ def each_input(settings: Settings) -> Iterator[Item]:
         for value in given if isinstance(given, list | tuple) else [given]:
             if marker.kind != "name_or_file" or is_file_name(value):
                 yield Item(name, marker.kind, value, split, revision)
+
+
+def runs_a_model(settings: Settings) -> TypeGuard[ResourceSettings]:
+    """Whether the stage loads weights itself, where another asks an endpoint or only reads files."""
+    loaded = (item for item in each_input(settings) if item.kind == "model" and item.setting != "tokenizer")
+    return isinstance(settings, ResourceSettings) and any(loaded)
 
 
 def check_offline(item: Item) -> None:

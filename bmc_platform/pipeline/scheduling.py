@@ -15,7 +15,7 @@ from bmc_platform.pipeline.inputs import Pinned
 from bmc_platform.pipeline.planning import Plan
 from bmc_platform.pipeline.stages import STAGES, load
 from bmc_platform.progress import say
-from bmc_platform.settings import ResourceSettings, Settings
+from bmc_platform.settings import Settings
 from bmc_platform.stage import Summary
 
 
@@ -129,8 +129,7 @@ def _fits(item: _Ready, running: list[_Ready]) -> bool:
 
 def _demand(settings: Settings, cores: int, gpus: int) -> tuple[int, int]:
     """The cores and GPUs of this machine that a stage keeps busy. By default that is all of them."""
-    runs_a_model = any(item.kind == "model" for item in inputs.each_input(settings))
-    if not (isinstance(settings, ResourceSettings) and runs_a_model):
+    if not inputs.runs_a_model(settings):
         return 0, 0
     if gpus and settings.gpus != 0:
         return 0, settings.workers * (settings.gpus or 1) if settings.workers else gpus

@@ -8,6 +8,7 @@ import pytest
 from bmc_platform import models, run_job, storage
 from tests.bridging import server
 from tests.cluster.processes import BMC, clean_environment, kill_tree, started, wait_for
+from tests.evaluation.support import chat, endpoint
 from tests.support import tiny
 
 pytestmark = pytest.mark.slow
@@ -49,6 +50,10 @@ async def edit_or_weigh(call):
     return f"{call.parts['draft']} The answer is {call.parts['reference'].split()[-1]}"
 
 
+def delta_picked(stages):
+    return stages[stages["best[method=dpo-bmc]"]["summary"]["winner"]]["axes"]["delta"]
+
+
 def test_the_papers_graph_runs_from_questions_to_picked_winners(ray_cluster, tiny_model, answers):
     rows = [
         {"question": pair["prompt"], "solution": pair["chosen"]} for pair in tiny.sample_pairs(40, seed=3)
@@ -65,16 +70,26 @@ def test_the_papers_graph_runs_from_questions_to_picked_winners(ray_cluster, tin
             "editor": server.MODEL,
             "endpoint": editor.url,
             "benchmark": "./sums.jsonl",
-            "baseline": "before",
         }
         # Enough training for the model to end its answers.
         given |= overrides("sft", workers=1, epochs=30, batch_size=8, lr=1e-2)
-        given |= overrides("pairs", **answering) | overrides("continued", **answering)
-        given |= overrides("bridge", skip_gates=["no_closer", "copied"])
-        given |= overrides("train", **SMALL, sweep=sweep, validation_share=0.2)
-        given |= overrides("before", **answering) | overrides("after", **answering)
-        stages = by_name(run_job("paper-qa", given, out="out"))
+        given |= overrides("pairs", **answering) | overrides("bridge", skip_gates=["no_closer", "copied"])
+        experiment = overrides("train", **SMALL, sweep=sweep, validation_share=0.2)
+        experiment |= overrides("continued", **answering) | {"baseline": "before"}
+        experiment |= overrides("before", **answering) | overrides("after", **answering)
+        stages = by_name(run_job("paper-qa", given | experiment, out="out"))
 
+        given |= overrides("bridges", skip_gates=["no_closer", "copied"], sweep={"proportion": [0.5, 1]})
+        same = {**SMALL, "validation_share": 0.2, "beta": 0.05}
+        given |= overrides("by-data", **same, data="stage:bridges[proportion=0.5]", lora_rank=2)
+        given |= overrides("by-loss", **same, sweep={"delta": [1, 3]})
+        given |= overrides("score-data", **answering)
+        given |= overrides("score-loss", **answering, model=f"stage:by-loss[delta={delta_picked(stages)}]")
+        ablations = by_name(run_job("paper-ablations", given, out="out"))
+
+    # The second job, in the same folder, ran only what the first had not.
+    ran = {name for name, stage in ablations.items() if stage["status"] == "done"}
+    assert ran == {"bridges[proportion=0.5]", "by-data", "score-data"}
     picked = stages["best[method=dpo-bmc]"]
     assert len(picked["summary"]["candidates"]) == 2
     scored = storage.read_manifest(f"out/{stages['after[method=dpo-bmc]']['path']}")
@@ -83,6 +98,20 @@ def test_the_papers_graph_runs_from_questions_to_picked_winners(ray_cluster, tin
     assert {
         stage["summary"]["results"]["sums"]["n"] for stage in stages.values() if stage["kind"] == "eval"
     } == {4}
+
+
+def test_the_judged_graph_scores_an_edit_distance_split(
+    ray_cluster, tiny_model, pairs_file, shared_data, tmp_path
+):
+    with server.serving() as editor, endpoint(lambda body: chat("m", logprobs={"m": -1, "M": -1})) as judge:
+        given = {"data": pairs_file, "split": None, "model": tiny_model, "baseline": None}
+        given |= {"editor": server.MODEL, "endpoint": editor.url, "judge": "j", "judge_endpoint": judge.url}
+        given |= overrides("bridge", skip_gates=["no_closer", "copied"])
+        given |= overrides("train", **SMALL, method="dpo-bmc", distance_split="2/6")
+        given |= overrides("after", data_dir=shared_data / "benchmarks", limit=2, max_tokens=8, cpus=1)
+        stages = by_name(run_job("paper-splits", given, out=tmp_path))
+    assert stages["train"]["summary"]["pairs"] == 24 / 6
+    assert stages["after"]["summary"]["results"]["alpacaeval2"]["score"] == 50
 
 
 def test_a_killed_sweep_is_finished_once_by_two_commands_at_once(
