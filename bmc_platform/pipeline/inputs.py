@@ -142,7 +142,7 @@ def _files(item: Item) -> list[str]:
 def _file_digest(uri: str) -> str:
     def from_content() -> str:
         with storage.reader(uri) as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+            return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
 
     if not storage.is_local(uri):
         fs, path = storage.filesystem(uri)

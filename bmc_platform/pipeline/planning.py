@@ -69,7 +69,7 @@ def make_plan(source: JobSource, overrides: Overrides, out: str | Path | None) -
         with _blamed_on(node):
             _check(node, later[node])
     nodes = screening.with_screens(nodes, later, job.max_contamination)
-    drafts = {}
+    drafts: dict[Node, Settings] = {}
     for node in nodes:
         with _blamed_on(node):
             drafts |= {} if node.kind == PICK else {node: _draft(node)}

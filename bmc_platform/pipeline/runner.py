@@ -88,7 +88,7 @@ def _summary(plan: Plan, outcomes: dict[Node, Outcome]) -> Summary:
 
 
 def _message(error: Exception | None) -> str | None:
-    return error and (str(error).strip() or type(error).__name__)[:2000]
+    return (str(error).strip() or type(error).__name__)[:2000] if error else None
 
 
 def _record(plan: Plan, summary: Summary, run: tracking.Run) -> None:
