@@ -1,22 +1,27 @@
 """Whether a response gives the gold answer. Safe on any thread, and bounded in time."""
 
 import re
-import unicodedata
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
 
-from evals import extraction, symbolic
-from evals.extraction import LABELLED, STATED, after_last, boxed, sentences
-from evals.numerals import UNIT, Numeral, as_numeral, tidy
+from evals import choices, prose, symbolic
+from evals.choices import leading_option, mentioned, options_in, plain
+from evals.extraction import LABELLED, STATED, after_last, boxed, final_part, sentences, statements, unwrapped
+from evals.numerals import UNIT, Numeral, as_numeral, as_quantity, in_ascii, tidy, with_digits
 
-OPTIONS_HEADING = "\nOptions:\n"
-YES_NO = ("yes", "no")
-LETTERS = tuple("ABCDEFGHIJ")
+TRUTH = {"yes": True, "true": True, "no": False, "false": False}
 # What no single number can stand for: a root, a power, a constant, a tuple, a product with a variable.
 ALGEBRA = re.compile(
-    r"\\(?:sqrt|pi|infty|pm|begin|log|sin|cos|tan)|[√π^]|\d[a-fijnx-z]\b|[(\[]-?\d+, ?-?\d+[)\]]"
+    r"\\(?:sqrt|pi|infty|pm|begin|log|sin|cos|tan|overline)|[√π^]"
+    r"|\d[a-fijnx-z]\b(?![-+]\d)|[(\[]-?\d+, ?-?\d+[)\]]"
 )
+SQUARE_UNIT = re.compile(r"\b(?:[ckm]?m|ft|in|yd|mi|units?)\^\{?[23]\}?")
 DATE_OR_TIME = re.compile(r"\d+([-/.])\d+\1\d+|\d:\d\d")
+DECIMAL_COMMA = re.compile(r"-?\d+,\d+ ?%?")
+OPTION_LINE = re.compile(r"(?m)^\W{0,5}([A-J])[.):]")
+KINDS_OF_PLACE = "City|River|Ocean|Sea|Desert|Island|Mountain"
+NUMBER_AND_UNIT = re.compile(r"(\S+) ([a-z]{2,}?)s?")
 
 
 @dataclass(frozen=True)
@@ -34,57 +39,79 @@ def is_correct(response: str, gold: str, question: str = "") -> bool:
 
 def check(response: str, gold: str, question: str = "") -> Verdict:
     """Judge by the kind of the gold answer: an option, a number, an expression or text."""
-    response = response.rpartition("</think>")[2]
-    gold = gold.strip()
-    options = options_in(question)
-    if _plain(gold) in map(_plain, options):
-        return _check_choice(response, gold, options)
-    if number := as_numeral(gold):
+    response, gold = final_part(response), gold.strip()
+    lettered = choices.lettered_options(question)
+    if letter := _gold_letter(gold, lettered):
+        verdict = _check_letter(response, letter, lettered, question)
+        # The response may have worked a number out without naming an option.
+        if verdict.extracted or not as_numeral(lettered.get(letter, "")):
+            return verdict
+        gold = lettered[letter]
+    elif plain(gold) in map(plain, options := options_in(question)):
+        return _check_listed(response, gold, options, question)
+    if number := as_numeral(with_digits(in_ascii(gold))):
         return _check_number(response, gold, number, question)
+    # A spreadsheet in much of Europe saves 1.5 as 1,5, which may also be a list.
+    if (
+        DECIMAL_COMMA.fullmatch(gold)
+        and (verdict := check(response, gold.replace(",", "."), question)).correct
+    ):
+        return verdict
+    if plain(gold) in TRUTH:
+        given = _check_choice(response, gold, list(TRUTH), question).extracted
+        return Verdict(given, TRUTH.get(given or "") == TRUTH[plain(gold)])
+    if (parts := NUMBER_AND_UNIT.fullmatch(gold)) and (number := as_numeral(parts[1])):
+        return _check_quantity(response, parts[1], number, parts[2], question)
     if _is_expression(gold):
-        return _check_expression(response, gold)
-    for closed_set in (YES_NO, ("true", "false")):
-        if _plain(gold) in closed_set:
-            return _check_choice(response, gold, closed_set)
-    if (letter := _unwrapped(gold).strip("()")) in LETTERS:
-        return _check_letter(response, letter)
-    return _check_text(response, gold)
+        return _check_expression(in_ascii(response), in_ascii(gold), question)
+    return _check_text(response, gold, question)
 
 
 def check_stated_option(response: str, gold: str, question: str) -> Verdict:
     """The QA protocol: the text after the last "The answer is" must be the gold option."""
-    stated = after_last(response.rpartition("</think>")[2], STATED)
+    stated = after_last(final_part(response), STATED)
     if stated is None:
         return UNPARSED
-    answer = _leading_option(boxed(stated) or stated, options_in(question) or [gold]) or stated
-    return Verdict(answer, _plain(answer) == _plain(gold))
-
-
-def options_in(question: str) -> list[str]:
-    _, heading, listed = question.rpartition(OPTIONS_HEADING)
-    return [line for line in listed.split("\n") if line.strip()] if heading else []
+    answer = leading_option(boxed(stated) or stated, options_in(question) or [gold]) or stated
+    return Verdict(answer, plain(answer) == plain(gold))
 
 
 def _check_number(response: str, gold: str, number: Numeral, question: str) -> Verdict:
+    response = in_ascii(response)
     if box := boxed(response):
-        value = as_numeral(box.rpartition("=")[2]) or as_numeral(re.sub(r"(?: [a-z]{3,})+$", "", box))
-        return Verdict(box, value.equals(number) if value else symbolic.compare(gold, box)[1])
-    if not (conclusion := extraction.concluding_sentence(response)):
+        value = as_quantity(box.rpartition("=")[2])
+        return Verdict(box, _equal(value, number, question) if value else symbolic.compare(gold, box)[1])
+    if not (conclusion := prose.concluding_sentence(response, question)):
         return UNPARSED
     sentence, opens = conclusion
-    if ALGEBRA.search(UNIT.sub("", tidy(sentence)).rpartition("=")[2]):
+    if ALGEBRA.search(SQUARE_UNIT.sub("", UNIT.sub("", tidy(sentence))).rpartition("=")[2]):
         return _check_sentence(sentence, gold)
-    if opens and "=" not in sentence.partition(" (")[0]:
-        value = extraction.opening_numeral(sentence)
-    else:
-        value = extraction.resulting_numeral(sentence, response, question)
-    return Verdict(value.text, value.equals(number)) if value else UNPARSED
+    value = (
+        prose.opening_numeral(sentence) if opens else prose.resulting_numeral(sentence, response, question)
+    )
+    return Verdict(value.text, _equal(value, number, question)) if value else UNPARSED
 
 
-def _check_expression(response: str, gold: str) -> Verdict:
+def _equal(given: Numeral, gold: Numeral, question: str) -> bool:
+    """The answer "3 million" is 3 only where the question counts in millions."""
+    if given.scale > 1 and given.text.rpartition(" ")[2] not in question.lower():
+        given = replace(given, value=given.value * given.scale, scale=Fraction(1))
+    return given.equals(gold)
+
+
+def _check_quantity(response: str, gold: str, number: Numeral, unit: str, question: str) -> Verdict:
+    """Against "5 km" the unit may be left out, but another unit is another answer."""
+    verdict = _check_number(response, gold, number, question)
+    written = re.escape(verdict.extracted or "")
+    units = re.findall(rf"(?<![\d.]){written}\** ?([a-z]+?)s?\b", response.lower())
+    return Verdict(verdict.extracted, verdict.correct and (not units or unit in units))
+
+
+def _check_expression(response: str, gold: str, question: str) -> Verdict:
     if box := boxed(response):
         return Verdict(box, symbolic.compare(gold, box)[1])
-    parts = sentences(after_last(response, STATED, LABELLED) or "")[:1] or sentences(response)[-3:]
+    marked = sentences(after_last(response, STATED, LABELLED) or "")
+    parts = marked[:1] or statements(response, question)[-3:]
     return _check_sentence("\n".join(parts), gold) if parts else UNPARSED
 
 
@@ -94,83 +121,87 @@ def _check_sentence(text: str, gold: str) -> Verdict:
     return Verdict(*symbolic.compare(gold, bare if is_bare else text, in_prose=not is_bare))
 
 
-def _check_choice(response: str, gold: str, options: Sequence[str]) -> Verdict:
+def _places(response: str, question: str) -> tuple[str | None, list[str]]:
+    """What the response marks as its answer, and where to look: there, or else at its end and its start."""
     marked = boxed(response) or after_last(response, STATED, LABELLED)
-    parts = sentences(response)
-    for text in [marked] if marked else [*reversed(parts[-2:]), *parts[:1]]:
-        mentioned = _mentioned(text, options)
-        if option := _leading_option(text, options) or (mentioned[0] if len(mentioned) == 1 else None):
-            return Verdict(option, _plain(option) == _plain(gold))
-    return Verdict(marked, False)
+    parts = statements(response, question)
+    return marked, [marked] if marked else [*reversed(parts[-2:]), *parts[:1]]
 
 
-def _check_letter(response: str, letter: str) -> Verdict:
-    text = _unwrapped(boxed(response) or after_last(response, STATED, LABELLED) or response.strip()[:99])
-    # In "A square is..." the letter is an article.
-    found = re.match(r"[\s*$(]*(?:[Oo]ption )?([A-J])(?:[.:,)*$\n]|\s*$| [-(]| because)(?!\)? or\b)", text)
-    return Verdict(found[1], found[1] == letter) if found else UNPARSED
+def _check_choice(response: str, gold: str, options: Sequence[str], question: str) -> Verdict:
+    marked, places = _places(response, question)
+    for text in places:
+        named = mentioned(text, options)
+        if option := leading_option(text, options) or (named[0] if len(named) == 1 else None):
+            return Verdict(option, plain(option) == plain(gold))
+    given = choices.echoed_answer(places[0], question) if places and "yes" in options else None
+    return Verdict(given or marked, given == plain(gold))
 
 
-def _check_text(response: str, gold: str) -> Verdict:
+def _check_listed(response: str, gold: str, options: Sequence[str], question: str) -> Verdict:
+    """The options have no letters, but "(B)" can only mean the second."""
+    verdict = _check_choice(response, gold, options, question)
+    if verdict.extracted is None or verdict.extracted in options:
+        return verdict
+    by_letter = dict(zip(choices.LETTERS, options, strict=False))
+    option = by_letter.get(choices.leading_letter(verdict.extracted, by_letter) or "")
+    return Verdict(option, plain(option) == plain(gold)) if option else verdict
+
+
+def _gold_letter(gold: str, options: Mapping[str, str]) -> str | None:
+    """Of a gold answer that is an option's letter, its text, or both."""
+    if plain(gold).upper() in options:
+        return plain(gold).upper()
+    if option := leading_option(gold, list(options.values())):
+        return choices.letter_of(option, options)
+    bare = unwrapped(gold).strip("()")
+    return bare if len(bare) == 1 and bare in choices.LETTERS else None
+
+
+def _check_letter(response: str, letter: str, options: Mapping[str, str], question: str) -> Verdict:
+    marked, places = _places(response, question)
+    if not marked and len(set(OPTION_LINE.findall(response))) > 1:
+        # To go through the options line by line is to choose none of them.
+        places = [text for text in places if not OPTION_LINE.match(text)]
+    elif not marked and places and choices.leading_letter(places[-1], options):
+        # It opened with its choice, and the other options come up only in the explanation.
+        places = [*filter(prose.CONCLUSION.match, places), places[-1]]
+    for text in places:
+        if given := choices.leading_letter(text, options) or choices.named_letter(text, options):
+            return Verdict(given, given == letter)
+    return UNPARSED
+
+
+def _check_text(response: str, gold: str, question: str) -> Verdict:
+    name = re.sub(r"(?i)^(?:an?|the) ", "", gold)
     if stated := boxed(response) or after_last(response, STATED):
-        spellings = [gold, *(f"{article} {gold}" for article in ("a", "an", "the"))]
-        spellings.append(re.sub(r"(?i)^(?:an?|the) ", "", gold))
-        return Verdict(stated, _leading_option(stated, spellings) is not None)
-    parts = sentences(after_last(response, LABELLED) or response)
+        claim = choices.EXPLANATION.split(stated)[0]
+        return Verdict(stated, bool(leading_option(stated, [gold, name])) or _names(claim, name))
+    parts = statements(after_last(response, LABELLED) or response, question)
+    if len(parts) > 1 and parts[0].endswith("!") and not _names(parts[0], name):  # "Great question!"
+        del parts[0]
     for sentence in parts[-1:] + parts[:1]:
-        if _mentioned(sentence, [gold]):
+        if _names(sentence, name):
             return Verdict(sentence, True)
     return Verdict(parts[-1], False) if parts else UNPARSED
 
 
-def _leading_option(text: str, options: Sequence[str]) -> str | None:
-    """The option that the text is, or that it gives before going on to explain."""
-    by_text = {_plain(option): option for option in options}
-    breaks = [found.start() for found in re.finditer(r"[.,;:!](?!\d)| \(| because\b| - ", text)]
-    for end in [len(text), *reversed(breaks[:20])]:
-        if option := by_text.get(_plain(text[:end])):
-            following = _plain(re.sub(r"^, (?:or |and )?", "", text[end:]).partition(",")[0])
-            hedged = text[end:].startswith(",") and by_text.get(following, option) != option
-            return None if hedged else option
-    return None
-
-
-def _mentioned(text: str, options: Sequence[str]) -> list[str]:
-    """The options that the text names as whole words, and neither denies nor offers as one of two."""
-    text, named = _plain(text), []
-    for option in sorted(set(options), key=lambda option: (-len(option), option)):
-        words = re.escape(_plain(option))
-        if _plain(option) == "no":
-            words += r"(?! \w)"  # "no money" is no answer
-        # ASCII word boundaries, because Chinese and Japanese put no spaces around a word.
-        whole = rf"(?<!\w){words}(?!\w)"
-        if words and re.search(rf"(?<!\bnot )(?<!n't )(?<!\bor ){whole}(?! or )", text, re.ASCII):
-            named.append(option)
-        text = re.sub(whole, "|", text, flags=re.ASCII) if words else text  # "red car" is not also "car"
-    return named
+def _names(text: str, name: str) -> bool:
+    """William Shakespeare is Shakespeare, but Paris Hilton is not Paris, nor New York York."""
+    escaped = re.escape(name)
+    longer = rf"\b(?:New|North|South|East|West) (?i:{escaped})|(?i:{escaped}) (?!{KINDS_OF_PLACE})[A-Z][a-z]"
+    return bool(mentioned(re.sub(longer, "", text), [name]))
 
 
 def _is_expression(gold: str) -> bool:
     if _has_words(gold) or DATE_OR_TIME.search(gold):
         return False
-    return bool(re.search(r"[\d\\^=]|\w ?[-+*/] ?\w", UNIT.sub("", gold)))
+    return bool(re.search(r"[\d\\^=π]|\w ?[-+*/] ?\w", UNIT.sub("", gold)))
 
 
 def _has_words(text: str) -> bool:
     outside_commands = re.sub(
         r"\\(?:begin|end)\{\w+\}|\\[A-Za-z]+|sqrt|sin|cos|tan|log", " ", UNIT.sub("", text)
     )
-    return bool(
-        re.search(r"[A-Za-z]{3}|[A-Z]{2}|\b(?:is|so|to|of)\b|[\u0400-\u1fff\u2e80-\ud7ff]", outside_commands)
-    )
-
-
-def _unwrapped(text: str) -> str:
-    return re.sub(r"\\(?:text\w*|mathrm|mbox)\{([^{}]*)\}", r"\1", text).replace("\\ ", " ")
-
-
-def _plain(text: str) -> str:
-    """Text without its case, emphasis, quotes and final stop."""
-    text = unicodedata.normalize("NFKC", _unwrapped(text)).casefold().replace("’", "'").replace("**", "")
-    text = re.sub(r"(?<=\d) ?([ap])\.? ?m\b\.?", r" \1m", text)  # 3:15 P. M. is 3:15pm
-    return " ".join(text.split()).lstrip("\"'“‘`*$: ").rstrip("\"'”`*$.!。 ")
+    words = r"[A-Za-z]{3}|[A-Z][A-Z\d]|\b(?i:is|so|to|of)\b|[\u0400-\u1fff\u2e80-\ud7ff]"
+    return bool(re.search(words, outside_commands))

@@ -61,9 +61,10 @@ def load(name: str, sources: Sources) -> Benchmark:
     )
 
 
-def of_questions(name: str, items: list[Item]) -> Benchmark:
+def of_questions(name: str, items: list[Item], rows: int) -> Benchmark:
     """A user's own questions and answers."""
-    return Benchmark(name, items, len(items), "final_answer", OWN_FILE_TOKENS)
+    set_aside = tuple(set(range(rows)) - {item.index for item in items})
+    return Benchmark(name, items, len(items), "final_answer", OWN_FILE_TOKENS, set_aside=set_aside)
 
 
 def of_prompts(name: str, items: list[Item]) -> Benchmark:

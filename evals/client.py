@@ -7,13 +7,16 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from email.utils import parsedate_to_datetime
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 from urllib.parse import urlsplit
 
-import openai
 import tenacity
 
 from evals.errors import EndpointError, PromptTooLong, RequestFailed, RequestRefused
+
+# The library takes a second to import, and scoring saved responses has no use for it.
+if TYPE_CHECKING:
+    import openai
 
 Result = TypeVar("Result")
 
@@ -60,6 +63,8 @@ class Client:
     """
 
     def __init__(self, endpoint: Endpoint) -> None:
+        import openai
+
         self.endpoint = endpoint
         self.retries = 0
         self._key = (endpoint.api_key or "").strip()
@@ -101,6 +106,8 @@ class Client:
 
     async def models(self) -> list[str]:
         """The names that the server lists, if it lists any. Raises within seconds if nothing answers."""
+        import openai
+
         for _ in range(3):
             try:
                 listing: Any = await self._api.get(
@@ -125,7 +132,7 @@ class Client:
         def exhausted(state: tenacity.RetryCallState) -> bool:
             nonlocal spent
             fault = state.outcome.exception() if state.outcome else None
-            throttled = fault is not None and isinstance(fault.__cause__, openai.RateLimitError)
+            throttled = fault is not None and getattr(fault.__cause__, "status_code", None) == 429
             spent += 1 / THROTTLED_TRIES_PER_ATTEMPT if throttled else 1
             return spent >= endpoint.attempts
 
@@ -148,6 +155,8 @@ class Client:
         raise failure  # outside the handler, to lose the library's own error, which may quote the key
 
     async def _attempt(self, path: str, body: Mapping[str, Any], read: Callable[[Any], Result]) -> Result:
+        import openai
+
         await self._wait_for_turn()
         sent = {self._length_parameter if key == "max_tokens" else key: value for key, value in body.items()}
         try:
@@ -168,7 +177,7 @@ class Client:
                 raise verdict from error
         raise verdict
 
-    def _classify(self, error: openai.APIStatusError, sent: Mapping[str, Any]) -> Exception:
+    def _classify(self, error: "openai.APIStatusError", sent: Mapping[str, Any]) -> Exception:
         status, url, model = error.status_code, self.endpoint.url, self.endpoint.model
         detail = error.body.get("message", error.body) if isinstance(error.body, dict) else error.body
         said = f"HTTP {status}: {' '.join(self._scrub(str(detail)).split())[:300].rstrip('.')}"

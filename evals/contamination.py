@@ -5,7 +5,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
 
-from evals.answers import OPTIONS_HEADING
+from evals.choices import OPTIONS_HEADING
 from evals.items import Item
 
 # A question this long counts wherever it stands in a prompt. A shorter one must be the whole question.

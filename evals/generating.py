@@ -1,14 +1,11 @@
-"""A model's responses to a benchmark: asked for, or read from a file."""
+"""A model's responses to a benchmark."""
 
-import json
-from collections.abc import Iterable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from evals.asking import MOST_FAILED, Asker, Entry, Job, Model
+from evals.asking import Asker, Entry, Job, Model
 from evals.client import Client
-from evals.errors import InputError, RequestRefused
+from evals.errors import RequestRefused
 from evals.items import Benchmark, Item
 
 # How vLLM and our own server are told to go on from the last message.
@@ -66,44 +63,3 @@ async def _continues(client: Client) -> bool:
     except RequestRefused:
         return False
     return 0 < (opened.prompt_tokens or 0) < (closed.prompt_tokens or 0)
-
-
-def saved(
-    benchmark: Benchmark, lines: Iterable[str], file: str, limit: int | None
-) -> tuple[Benchmark, list[Entry]]:
-    """The part of a whole benchmark that a file of responses answers, in the benchmark's order."""
-    known = {item.index for item in benchmark.items}
-    found: dict[int, Entry] = {}
-    for number, line in enumerate(lines, start=1):
-        if not line.strip():
-            continue
-        index, entry = _saved_line(line, f"Line {number} of {file}")
-        if index not in known or index in found:
-            fault = "comes twice" if index in found else f"is no item of {benchmark.name} (0 to {max(known)})"
-            raise InputError(
-                f"Line {number} of {file}: index {index} {fault}. Give each item's position once."
-            )
-        found[index] = entry
-    items = [item for item in benchmark.items[:limit] if item.index in found]
-    if not items:
-        raise InputError(f"{file} has no response to any item{' within the limit' if limit else ''}.")
-    entries = [found[item.index] for item in items]
-    if (nulls := sum("error" in entry for entry in entries)) > MOST_FAILED * len(entries):
-        raise InputError(f"{nulls} of the {len(entries)} responses in {file} are null. Generate them first.")
-    return replace(benchmark, items=items), entries
-
-
-def _saved_line(line: str, where: str) -> tuple[int, Entry]:
-    cure = 'Each line must be like {"index": 0, "response": "..."}.'
-    try:
-        row = json.loads(line)
-        index, response = row["index"], row["response"]
-    except (ValueError, RecursionError, TypeError):
-        raise InputError(f"{where} is not a JSON object. {cure}") from None
-    except KeyError as error:
-        raise InputError(f"{where} has no {error}. {cure}") from None
-    if type(index) is not int or not isinstance(response, str | None):
-        raise InputError(f"{where} needs a whole number as its index and text as its response. {cure}")
-    if response is None:
-        return index, {"error": "The file has no response."}
-    return index, {"response": response.encode(errors="replace").decode(), "cut_off": row.get("cut_off")}

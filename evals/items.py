@@ -32,6 +32,7 @@ class Benchmark:
     stop: tuple[str, ...] = ()
     opening: str | None = None  # the words that every answer starts with
     official: bool | None = None  # whether the files are the pinned ones; None for a user's own
+    set_aside: tuple[int, ...] = ()  # the positions of a user's rows that are no items
 
     def adjusted(self, limit: int | None, max_tokens: int | None) -> Self:
         return replace(self, items=self.items[:limit], max_tokens=max_tokens or self.max_tokens)

@@ -32,11 +32,11 @@ arenahard/question.jsonl:
 arenahard/gpt-4-0314.jsonl:
   url: https://raw.githubusercontent.com/lmarena/arena-hard-auto/b88a301e1b9abca0fe37458ed69e0bbb35b09a69/data/arena-hard-v0.1/model_answer/gpt-4-0314.jsonl
   sha256: 245109b8fe7c3bef0304f1c559d29da377f97f61535ad1170b46a61a08eb9ac7
-
-# These checksums come from public records of the files, not from a download.
 arenahard/judge_config.yaml:
   url: https://raw.githubusercontent.com/lmarena/arena-hard-auto/7f1b7f5dd6ce53e1f8530220ceb452b7019a8056/config/judge_config.yaml
   sha256: 8f6e2a641676ae1453ae6be149b549d92b739564a23a8db27b86c50999fa607e
+
+# These checksums come from public records of the files, not from a download.
 alpacaeval2/df_gamed.csv:
   url: https://huggingface.co/datasets/tatsu-lab/alpaca_eval/resolve/2edc6fad8be6b14ea7230aabfd08188da6b8b814/df_gamed.csv
   sha256: 97aeec3f1c7de6dee6fd31fe66f1702623f4614c3efe1c6fc5f4927cd5fd674d

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from evals.answers import OPTIONS_HEADING
+from evals.choices import OPTIONS_HEADING
 from evals.extraction import boxed
 from evals.items import Item
 from evals.sources import origins

@@ -1,14 +1,24 @@
 """Benchmarks as settings name them: built in, or a user's own file."""
 
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
 from bmc_platform import progress, storage
 from bmc_platform.data import reading
-from bmc_platform.data.records import Message, Tally
+from bmc_platform.data.columns import Columns
+from bmc_platform.data.formats import file_rows
+from bmc_platform.data.records import BadRow, Message, Tally
 from bmc_platform.data.settings import SourceSettings
+from bmc_platform.data.sources import data_files
 from bmc_platform.errors import UserError
+from bmc_platform.scoring.options import options_of, with_options
 from bmc_platform.stage import Summary
 from evals import benchmarks, names
 from evals.items import Benchmark, Item
 from evals.sources import Sources
+
+LONGEST_GOLD_WORDS = 25  # a longer text is a model answer, which no response would repeat
 
 
 def sources(data_dir: str | None) -> Sources:
@@ -23,7 +33,7 @@ def load(name: str, data_dir: str | None, columns: dict[str, str]) -> tuple[Benc
     for question in reading.read_questions(SourceSettings.parse({"data": name, "columns": columns}), tally):
         solution = question.solution.strip()
         gold = question.answer or (None if "\n" in solution else solution)
-        if gold is None:
+        if gold is None or len(gold.split()) > LONGEST_GOLD_WORDS:
             tally.set_aside(question.row, "no_final_answer")
         elif item := _item(question.row, question.prompt, tally, gold):
             items.append(item)
@@ -32,7 +42,19 @@ def load(name: str, data_dir: str | None, columns: dict[str, str]) -> tuple[Benc
             f"Only {len(items)} of the {tally.rows} rows of {name} have a question with a short answer. "
             "Name its column with --columns answer=COLUMN. For open prompts, use `bmc versus`."
         )
-    return benchmarks.of_questions(names.label(name), items), _set_aside(name, tally)
+    rows = chain.from_iterable(file_rows(uri, Columns(columns).is_column) for uri in data_files(name))
+    options = {index: options_of(row) for index, row in enumerate(rows) if isinstance(row, dict)}
+    items = with_options(items, options, name)
+    return benchmarks.of_questions(names.label(name), items, tally.rows), _set_aside(name, tally)
+
+
+def response_rows(uri: str) -> Iterator[dict[str, Any]]:
+    """A broken row is refused, not set aside: a score of the rest would pass for the whole file's."""
+    for file in data_files(uri):
+        for row in file_rows(file, lambda name: name.lower() in ("index", "response")):
+            if isinstance(row, BadRow):
+                raise UserError(f"Cannot read the responses: {row}. Correct or remove that row.")
+            yield row
 
 
 def load_prompts(settings: SourceSettings) -> tuple[Benchmark, Summary]:

@@ -81,7 +81,7 @@ class EvalSettings(AskingSettings):
         None, description="A hub id, a folder or a run's output. With an endpoint, the name that it knows."
     )
     responses: Annotated[str | None, Input("file")] = Field(
-        None, description="Score these in place of a model: JSON lines of `index` and `response`."
+        None, description="Score these in place of a model: a file with the columns `index` and `response`."
     )
     data_dir: DataDir = None
     columns: dict[str, str] = Field(

@@ -17,7 +17,7 @@ from bmc_platform.scoring.asking import (
 )
 from bmc_platform.scoring.settings import EvalSettings
 from bmc_platform.stage import StageContext, Summary
-from evals import evaluation, generating, names, pairwise
+from evals import evaluation, generating, names, pairwise, saved
 from evals.asking import Asker, Entry, Model
 from evals.evaluation import Judging
 from evals.items import Benchmark
@@ -109,21 +109,20 @@ def _read_inputs(
             continue
         benchmark, set_aside[names.label(name)] = inputs.load(name, settings.data_dir, settings.columns)
         if settings.responses:
-            lines = _lines(settings.responses)
-            benchmark, answers[benchmark.name] = generating.saved(
-                benchmark, lines, settings.responses, settings.limit
+            rows = inputs.response_rows(settings.responses)
+            benchmark, answers[benchmark.name] = saved.match(
+                benchmark, rows, settings.responses, settings.limit
             )
         benchmarks.append(benchmark.adjusted(settings.limit, settings.max_tokens))
     return benchmarks, set_aside, answers
 
 
-def _lines(uri: str) -> Iterator[str]:
-    fs, path = storage.filesystem(uri)
+def _content(uri: str) -> bytes:
     try:
-        with fs.open(path, "rt", compression="infer", encoding="utf-8-sig") as file:
-            yield from file
-    except (OSError, UnicodeError, EOFError) as error:
-        raise UserError(f"Cannot read {uri} ({error}). Give a file of JSON lines in UTF-8.") from None
+        with storage.reader(uri) as file:
+            return file.read()
+    except OSError as error:
+        raise UserError(f"Cannot read {uri} ({error}). Give a file.") from None
 
 
 def _judging(settings: EvalSettings, benchmark: Benchmark) -> Judging:
@@ -131,7 +130,7 @@ def _judging(settings: EvalSettings, benchmark: Benchmark) -> Judging:
     if settings.judge_prompt == names.OWN_PROMPT:
         prompt = pairwise.OWN_PROMPT
     elif settings.judge_prompt:
-        prompt = pairwise.read_prompt("".join(_lines(settings.judge_prompt)).encode(), settings.judge_prompt)
+        prompt = pairwise.read_prompt(_content(settings.judge_prompt), settings.judge_prompt)
     sources = inputs.sources(settings.data_dir)
     return evaluation.judging_for(
         benchmark, sources, seed=settings.seed, max_tokens=settings.judge_max_tokens, prompt=prompt

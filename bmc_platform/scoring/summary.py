@@ -40,7 +40,9 @@ def describe(summary: Summary) -> RenderableType:
             table.add_row("  length-controlled", _text(_figure(controlled), "bold"), interval)
         notes += [_text(f"{name}: {note}") for note in _notes(result)]
     if count := summary.get("unanswered"):
-        notes.append(_text(f"{count:,} requests got no answer. The same command asks for just those again."))
+        notes.append(
+            _text(f"Requests with no answer: {count:,}. The same command asks for just those again.")
+        )
     against = f" against {summary['baseline']}" if "baseline" in summary else ""
     return Group(_text(summary["model"] + against, "bold"), table, *([""] if notes else []), *notes)
 

@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evals.answers import check, check_stated_option, is_correct
+from tests.evaluation import phrasings
 
 RIGHT = [
     ("9 * 2 = 18\n#### 18", "18"),
@@ -69,14 +70,63 @@ WRONG = [
 QUESTION = "Where?\nOptions:\nroom\nbed room\nNew York, NY\nkitchen"
 
 
-@pytest.mark.parametrize(("response", "gold"), RIGHT)
-def test_right_answers_are_accepted(response, gold):
-    assert is_correct(response, gold), check(response, gold)
+def test_right_answers_are_accepted():
+    assert [case for case in RIGHT + phrasings.RIGHT if not is_correct(*case)] == []
 
 
-@pytest.mark.parametrize(("response", "gold"), WRONG)
-def test_wrong_answers_are_refused(response, gold):
-    assert not is_correct(response, gold), check(response, gold)
+def test_wrong_answers_are_refused():
+    assert [case for case in WRONG + phrasings.WRONG if is_correct(*case)] == []
+
+
+def test_the_result_is_told_from_the_numbers_around_it():
+    responses = phrasings.EIGHTEEN + phrasings.NOT_EIGHTEEN
+    assert [text for text in responses if is_correct(text, "18", phrasings.EGGS)] == phrasings.EIGHTEEN
+    for other in ("2", "7", "9", "16"):
+        assert [text for text in phrasings.EIGHTEEN if is_correct(text, other, phrasings.EGGS)] == []
+
+
+def test_a_restated_question_is_no_answer():
+    assert check(phrasings.EGGS, "2", phrasings.EGGS).extracted is None
+    assert is_correct(f"**Question:** {phrasings.EGGS}\n\nShe makes $18.", "18", phrasings.EGGS)
+    assert not is_correct("Is it Paris, Lyon, Nice?\nLyon.", "Paris")
+
+
+def test_a_stated_option_may_be_decorated_but_not_hedged():
+    responses = phrasings.KITCHEN + phrasings.NOT_KITCHEN
+    accepted = [text for text in responses if check_stated_option(text, "kitchen", QUESTION).correct]
+    assert accepted == phrasings.KITCHEN
+
+
+@pytest.mark.parametrize("gold", ["B", "b", "(B)", "Mars", "B. Mars"])
+@pytest.mark.parametrize("options", ["\nA. Venus\nB. Mars\nC. Earth", " (a) Venus (b) Mars (c) Earth"])
+def test_an_option_is_given_by_its_letter_or_its_text(gold, options):
+    responses = phrasings.MARS + phrasings.NOT_MARS
+    assert [text for text in responses if is_correct(text, gold, f"Which is red?{options}")] == phrasings.MARS
+
+
+def test_options_with_no_letters_count_in_order_except_under_the_qa_protocol():
+    assert is_correct("The answer is (B).", "bed room", QUESTION)
+    assert not is_correct("The answer is (B).", "room", QUESTION)
+    assert not check_stated_option("The answer is (B).", "bed room", QUESTION).correct
+
+
+@pytest.mark.parametrize(
+    ("question", "response", "given"),
+    [
+        ("Does she have enough money for it?", "So Ava doesn't have enough money.", "no"),
+        ("Is Paris in France?", "Paris is in France.", "yes"),
+        ("Is Paris in Spain?", "Madrid is in Spain.", None),
+        ("Is 5 greater than 7?", "5 is greater than 3.", None),
+    ],
+)
+def test_a_sentence_that_echoes_the_question_says_yes_or_no(question, response, given):
+    assert check(response, "yes", question).extracted == given
+
+
+@pytest.mark.parametrize("gold", ["B", "12"])
+def test_a_numeric_option_may_be_worked_out(gold):
+    responses = ["B) 12", "12", "The answer is B", "2 * 6 = 12, so there are 12.", "10", "A", "It is 13."]
+    assert [is_correct(text, gold, "2 * 6?\nA) 10\nB) 12") for text in responses] == [True] * 4 + [False] * 3
 
 
 @pytest.mark.parametrize(
@@ -122,9 +172,12 @@ def test_any_text_gets_a_verdict(response, gold):
     assert verdict.extracted is not None or not verdict.correct
 
 
-@pytest.mark.parametrize("piece", ["9", "1,", r"\boxed{", "The answer is ", "(1 ", " ", "*", "= "])
+@pytest.mark.parametrize(
+    "piece", ["9", "1,", r"\boxed{", "The answer is ", "(1 ", " ", "*", "= ", "\n\nNote"]
+)
 def test_a_degenerate_response_is_handled(piece):
-    assert not is_correct(piece * 50_000, "123")
+    response = piece * (100_000 // len(piece))
+    assert not any(is_correct(response, gold) for gold in ("123", "yes", "B", "Paris"))
 
 
 def test_expressions_are_checked_from_many_threads():

@@ -13,7 +13,8 @@ import sys
 import pytest
 
 from evals import alpacaeval, benchmarks, pairwise, statistics
-from evals.answers import is_correct, options_in
+from evals.answers import is_correct
+from evals.choices import options_in
 from evals.sources import Sources
 from tests.evaluation.support import asked, chat, endpoint, evaluate, oracle
 from tests.support.tiny import read_jsonl, write_jsonl
@@ -54,14 +55,12 @@ def test_gold_solutions_score_100(name, items_of, replay):
     assert result["protocol"]["official_data"]
 
 
-def test_tabmwp_solutions_fail_as_they_stand_only_where_they_name_no_option(items_of, replay):
+def test_tabmwp_solutions_fail_as_they_stand_only_where_they_state_no_choice(items_of, replay):
     items = items_of("tabmwp")
     _, rows = replay("tabmwp", [item.solution for item in items])
     missed = [item for item, row in zip(items, rows, strict=True) if row["verdict"] != "correct"]
-    assert 0 < len(missed) < 70
-    for item in missed:
-        assert options_in(item.prompt)
-        assert item.gold in ("yes", "no", "true", "false") or item.gold.startswith("Each term"), item
+    assert {item.index for item in missed} == {246, 504, 627, 656, 786, 971}
+    assert all(options_in(item.prompt) and rows[item.index]["verdict"] == "unparsed" for item in missed)
 
 
 @pytest.mark.parametrize("name", ["ecqa", "qasc", "openbookqa", "strategyqa", "tabmwp"])
@@ -80,6 +79,15 @@ def test_gsm8k(shared_data, replay):
     assert [row["verdict"] == "correct" for row in rows] == [row["result"] for row in published]
 
 
+def test_four_other_models_on_gsm8k_match_their_labels(shared_data):
+    rows = read_jsonl(shared_data / "preferences/gsm8k_model_solutions.jsonl")
+    attempts = [(row, attempt) for row in rows for attempt in row.values() if isinstance(attempt, dict)]
+    assert len(attempts) == 3884
+    for row, attempt in attempts:
+        gold = row["ground_truth"].rpartition("A: ")[2]
+        assert is_correct(attempt["solution"], gold, row["question"]) == attempt["is_correct"], attempt
+
+
 def test_math_500(shared_data, replay):
     published = oracle(shared_data, "math/math500.llama-3.1-8b-instruct.jsonl.gz")
     result, rows = replay("math", [row["code"][0] for row in published])
@@ -94,14 +102,14 @@ def test_math_500(shared_data, replay):
     ("part", "disagreements"),
     [
         # Read one by one: docs/evaluation.md says what each is.
-        ("addsub", {324, 343, 354}),
-        ("multiarith", {20, 194, 496}),
+        ("addsub", {343}),
+        ("multiarith", {20, 194, 295, 496}),
         ("singleeq", {216, 306, 312, 327, 333, 403}),
     ],
 )
 def test_mawps_disagrees_with_its_labels_only_where_known(shared_data, part, disagreements):
     published = oracle(shared_data, f"math/mawps-{part}.text-davinci-003.json.gz")
-    assert disagreements >= {
+    assert disagreements == {
         index
         for index, row in enumerate(published)
         if is_correct(row["chain-of-thought"], str(row["answer"]), row["question"]) != row["ans"]
@@ -117,7 +125,7 @@ def test_tabmwp_free_text_disagrees_with_its_labels_only_where_known(shared_data
         for key, row in zip(problems, rows, strict=True)
         if not problems[key]["choices"] and (row["verdict"] == "correct") != published[key]["true_false"]
     }
-    assert differing <= {"48/103", "4", "5/28", "65.63", "11/56"}
+    assert differing == {"48/103", "4", "5/28", "65.63", "11/56"}
 
 
 @pytest.fixture

@@ -108,7 +108,7 @@ def test_the_same_command_asks_again_for_just_what_went_unanswered(bmc, tmp_path
             "--out",
             tmp_path / "out",
         ]
-        assert "1 requests got no answer" in bmc(*command).out
+        assert "Requests with no answer: 1." in bmc(*command).out
         server.script, server.requests = doubles, []
         assert bmc(*command, "--json").json["results"]["sums"]["n"] == 100
     assert list(map(number_in, server.requests)) == [6]
@@ -153,36 +153,6 @@ def test_an_answer_that_a_crash_left_half_written_is_asked_for_again(tmp_path, s
     assert len(server.requests) == 6
 
 
-def test_a_users_file_is_read_as_a_spreadsheet_saves_it(tmp_path):
-    file = tmp_path / "quiz.csv"
-    file.write_text("Frage,Antwort\r\nCapital of France?,Paris\r\n,4\r\n1 - 1?,0\r\n", encoding="utf-8-sig")
-    with endpoint(lambda body: "It is Paris." if "France" in asked(body) else "0") as server:
-        columns = {"prompt": "Frage", "answer": "Antwort"}
-        result = evaluate(tmp_path / "out", file, model="m", endpoint=server.url, columns=columns)
-    assert (result["score"], result["n"], sum(result["dropped"].values())) == (100, 2, 1)
-    assert [row["index"] for row in read_jsonl(tmp_path / "out/quiz/items.jsonl")] == [0, 2]
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        ('{"index": 0, "response": "a"}\n{"index": 0, "response": "b"}', "Line 2 .* comes twice"),
-        ('{"index": 100, "response": "a"}', r"no item of sums \(0 to 99\)"),
-        ('{"index": -1, "response": "a"}', "no item of sums"),
-        ('{"index": true, "response": "a"}', "whole number"),
-        ('{"index": 0, "output": "a"}', "has no 'response'"),
-        ('{"index": 0, "response": null}', "are null"),
-        ("[1, 2", "not a JSON object"),
-        ("\n", "no response to any item"),
-    ],
-)
-def test_a_bad_file_of_responses_is_refused(tmp_path, sums, content, message):
-    (tmp_path / "responses.jsonl").write_text(content)
-    with pytest.raises(UserError, match=message):
-        evaluate(tmp_path / "out", sums, responses=tmp_path / "responses.jsonl")
-    assert not (tmp_path / "out").exists()
-
-
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
@@ -208,7 +178,7 @@ def test_mistakes_are_found_in_the_settings(settings, message):
 def test_a_model_with_no_chat_template_is_refused_before_ray_starts(tmp_path, sums):
     for name in ("config.json", "tokenizer_config.json"):
         (tmp_path / name).write_text("{}")
-    with pytest.raises(UserError, match="no chat template.*--template instruction"):
+    with pytest.raises(UserError, match=r"no chat template.*--template instruction"):
         evaluate(tmp_path / "out", sums, model=tmp_path)
 
 
@@ -221,7 +191,7 @@ settings.EvalSettings.parse({{"benchmark": ["hellaswag", "lm-eval:gsm8k"], "mode
 assert not {{"numpy", "openai", "pyarrow"}} & sys.modules.keys()
 from tests.evaluation.support import evaluate
 assert evaluate({str(tmp_path / "out")!r}, {str(sums)!r}, responses={str(responses)!r})["score"] == 100
-assert not {{"torch", "ray", "lm_eval", "transformers", "sympy", "datasets"}} & sys.modules.keys()
+assert not {{"torch", "ray", "lm_eval", "transformers", "sympy", "datasets", "openai"}} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", program], check=True)
 
