@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-WIDTH, HEIGHT = 360, 220
+WIDTH, HEIGHT = 360, 230
 LEFT, RIGHT, TOP, BOTTOM = 48, 346, 10, 180
 MOST_POINTS = 150
 # A line with so few points shows each of them.

@@ -103,7 +103,7 @@ def _rows_called(name: str, rows: list[Row]) -> list[Row]:
 
 
 def _baseline_of(row: Row, baselines: list[Row]) -> Row | None:
-    """Of several baselines, the one with the same sweep values, such as DPO on the same split."""
+    """Of several baselines, the one with the same sweep values, and if possible of the same job."""
     if row in baselines:
         return None
     if len(baselines) == 1:
@@ -113,7 +113,8 @@ def _baseline_of(row: Row, baselines: list[Row]) -> Row | None:
         for baseline in baselines
         if all(row.axes.get(name) == value for name, value in baseline.axes.items() if name != "method")
     ]
-    return max(alike, key=lambda baseline: len(baseline.axes), default=None)
+    job = row.outputs[0].job
+    return max(alike, key=lambda baseline: (baseline.outputs[0].job == job, len(baseline.axes)), default=None)
 
 
 def _describe_column(column: Column) -> dict[str, Any]:

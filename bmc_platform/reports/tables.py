@@ -49,14 +49,18 @@ def has_seeds(table: Summary) -> bool:
 
 def legend(table: Summary) -> list[str]:
     """How to read the table, then whatever its reader should be warned of."""
-    covered = "items and seeds" if has_seeds(table) else "items; another seed could move them further"
-    lines = [f"Scores are in percent, with 95% intervals over {covered}."]
+    seeds = ", and over seeds in a row that has several"
+    covered = seeds if has_seeds(table) else "; another seed could move them further"
+    lines = [f"Scores are in percent, with 95% intervals over items{covered}."]
     differences = [
         c["difference"] for row in table["rows"] for c in row["results"].values() if c["difference"]
     ]
     if differences:
+        baseline = table["baseline"]
+        if sum(row["is_baseline"] for row in table["rows"]) > 1:
+            baseline = f"the {baseline} row with the same job and swept values"
         lines.append(
-            f"Differences are from {table['baseline']}, by a paired bootstrap. A star marks one that is "
+            f"Differences are from {baseline}, by a paired bootstrap. A star marks one that is "
             "significant at 5%, with no correction for the number of comparisons."
         )
     if any(difference["interval"] is None for difference in differences):

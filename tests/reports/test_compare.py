@@ -168,6 +168,16 @@ def test_each_split_is_compared_with_the_baseline_on_that_split(tmp_path):
     }
 
 
+def test_of_two_jobs_each_is_compared_with_its_own_baseline(tmp_path):
+    jobs = [stored.Job(tmp_path / name) for name in ("first", "second")]
+    for job in jobs:
+        data = stored.bridged(job.add("bridge", "bridge", {}))
+        for method in ("dpo", "dpo-bmc"):
+            job.train_and_score({"method": method}, [1, 0], data=data)
+    found = cells(table(*(job.finish("dpo") for job in jobs)))
+    assert found["second: dpo-bmc"]["difference"]["against"] == "second: dpo"
+
+
 def test_scores_that_picked_a_winner_stay_out_of_the_table(tmp_path):
     job = stored.Job(tmp_path)
     checks = [job.train_and_score({"method": "dpo", "lr": lr}, [1, 1], ("train", "check")) for lr in (1, 2)]

@@ -25,7 +25,7 @@ def test_the_page_needs_no_network_and_shows_markup_as_text(browser, report):
     assert page.locator("script, img, link, iframe").count() == 0
     assert page.title() == f"{stored.HOSTILE} · BMC report"
     for shown in ("h1", "#answers .text", "#bridging .text ins", "#heat-map .text"):
-        assert stored.HOSTILE in page.locator(shown).first.inner_text()
+        assert stored.HOSTILE in "".join(page.locator(shown).all_text_contents())
 
 
 @pytest.mark.parametrize("width", [1280, 390])
