@@ -19,9 +19,8 @@ def differences(table: Summary) -> list[dict[str, Any]]:
     for column in table["columns"]:
         cells = {row["model"]: row["results"].get(column["name"]) for row in table["rows"]}
         if found := {name: cell["difference"] for name, cell in cells.items() if cell and cell["difference"]}:
-            verdict = {
-                way: [n for n, d in found.items() if tables.direction(d) == way] for way in ("gain", "loss")
-            }
+            ways = ("gain", "loss", "level")
+            verdict = {way: [n for n, d in found.items() if tables.direction(d) == way] for way in ways}
             tested = any(difference["interval"] for difference in found.values())
             plots.append(charts.difference_plot(column["name"], found) | verdict | {"tested": tested})
     return plots
@@ -48,7 +47,8 @@ def answers(board: Scoreboard) -> Iterator[dict[str, Any]]:
             continue
         scores = [entry.trial.items or {} for entry in entries.values()]
         shared = [index for index in scores[0] if all(index in items for items in scores)]
-        disputed = {index for index in shared if len({items[index][0] for items in scores}) > 1}
+        # A judge's probabilities always differ a little, so it is their side of a half that counts.
+        disputed = {index for index in shared if len({items[index][0] > 0.5 for items in scores}) > 1}
         chosen = sorted(shared, key=lambda index: (index not in disputed, index))[:ANSWERED_ITEMS]
         items: dict[int, dict[str, Any]] = {index: {} for index in chosen}
         for name, entry in entries.items():
@@ -68,10 +68,10 @@ def answers(board: Scoreboard) -> Iterator[dict[str, Any]]:
 def splits(models: Models, board: Scoreboard) -> dict[str, Any] | None:
     """Each edit-distance split's mean distance, mean gradient norm and scores."""
     scored = {output.maker(): row for row in board.rows for output in row.outputs}
-    rows = []
+    rows: list[dict[str, Any]] = []
     for outputs in models.values():
         if split := outputs[0].settings.get(SPLIT):
-            row = scored.get(outputs[0])
+            result = scored.get(outputs[0])
             others = {name: value for name, value in naming.model_axes(outputs[0]).items() if name != SPLIT}
             rows.append(
                 {
@@ -79,7 +79,7 @@ def splits(models: Models, board: Scoreboard) -> dict[str, Any] | None:
                     "name": naming.with_axes(naming.method(outputs[0]), others),
                     "distance": mean(output.summary.get("edit_distance") for output in outputs),
                     "grad_norm": mean(output.summary.get("mean_grad_norm") for output in outputs),
-                    "scores": {c.name: pooling.pooled_score(row.trials(c)) for c in row.cells} if row else {},
+                    "scores": _scores(result) if result else {},
                 }
             )
     if not rows:
@@ -102,6 +102,10 @@ def splits(models: Models, board: Scoreboard) -> dict[str, Any] | None:
         charts.line_chart(title, "split", series, categories=labels) for title, series in plotted.items()
     )
     return {"rows": rows, "benchmarks": benchmarks, "charts": [chart for chart in drawn if chart]}
+
+
+def _scores(row: Row) -> dict[str, tuple[float, list[float] | None]]:
+    return {column.name: pooling.pooled_score(row.trials(column)) for column in row.cells}
 
 
 def sweeps(board: Scoreboard) -> list[dict[str, Any]]:

@@ -133,7 +133,7 @@ def _name_columns(columns: list[Column]) -> None:
         ]
         name = column.benchmark + " LC" * column.length_controlled
         marks = [
-            f"{label} {value}"
+            f"{label}={value}"
             for label, value in _traits(column).items()
             if any(_traits(twin).get(label) != value for twin in twins)
         ]

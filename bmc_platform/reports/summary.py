@@ -38,12 +38,14 @@ def _table(summary: Summary, columns: list[dict[str, Any]]) -> Table:
     table.add_column("Model", overflow="fold")
     headings = [
         *["Seeds"] * seeds,
-        *(f"{c['name']} (n={c['n']})" for c in columns),
+        *map(tables.heading, columns),
         *["Difference"] * alongside,
     ]
     for heading in headings:
         table.add_column(_plain(heading), justify="right", overflow="fold")
     for row in summary["rows"]:
+        if not any(column["name"] in row["results"] for column in columns):
+            continue
         cells = [_cell(row, row["results"].get(column["name"])) for column in columns]
         texts = cells[0] if alongside else [Text("\n").join(filter(None, cell)) for cell in cells]
         table.add_row(_plain(row["model"]), *[tables.seeds_text(row)] * seeds, *texts)

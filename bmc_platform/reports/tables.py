@@ -18,6 +18,11 @@ CSV_HEADER = (
 )
 
 
+def heading(column: dict[str, Any]) -> str:
+    size = f"n={column['n']}"
+    return column["name"] if size in column["name"] else f"{column['name']} ({size})"
+
+
 def interval_text(interval: list[float] | None, sign: str = "") -> str:
     return f"[{interval[0]:{sign}.1f}, {interval[1]:{sign}.1f}]" if interval else ""
 
@@ -97,7 +102,7 @@ def as_markdown(table: Summary) -> str:
     compared = len(table["rows"]) > 1
     header = ["Model", *["Seeds"] * has_seeds(table)]
     for column in table["columns"]:
-        header += [f"{_markdown_text(column['name'])} (n={column['n']})", *["Difference"] * compared]
+        header += [_markdown_text(heading(column)), *["Difference"] * compared]
     lines = [header, ["---", *["---:"] * (len(header) - 1)]]
     for row in table["rows"]:
         line = [_markdown_text(row["model"]), *[seeds_text(row)] * has_seeds(table)]

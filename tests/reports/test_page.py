@@ -67,6 +67,12 @@ def test_a_head_to_head_gets_a_verdict_and_shows_both_answers(tmp_path, wins, ve
     assert "old judged against What the old one said." in words(found["answers"])
 
 
+def test_answers_that_a_judge_told_apart_come_first(tmp_path):
+    scores = {"a": [0.01, 0.9, 0.2], "b": [0.02, 0.8, 0.7]}
+    found = words(sections(*(stored.evaluation(tmp_path / name, scores[name]) for name in scores))["answers"])
+    assert "on 1 of 3 items" in found and re.findall(r"Item (\d)", found) == ["2", "0", "1"]
+
+
 def test_the_page_shows_no_local_path(tmp_path):
     model = stored.training(tmp_path / "model", data=stored.bridged(tmp_path / "bridged.jsonl"))
     scores = stored.evaluation(tmp_path / "scores", [1, 0], model=model, files=[str(tmp_path / "own.jsonl")])
