@@ -58,10 +58,9 @@ DECODER = json.JSONDecoder(strict=False, parse_float=_number, object_pairs_hook=
 def json_rows(text: IO[str], uri: str, is_column: Callable[[str], bool], one_a_line: bool) -> Iterator[Row]:
     """`one_a_line` is only what the name suggests."""
     head = text.read(CHUNK)
-    first_line = head.lstrip().partition("\n")[0].rstrip()
     if not one_a_line and HOLDS_ALL_ROWS.match(head):
         values = _document_values(head, text, uri, MAX_DOCUMENT_CHARACTERS)
-    elif first_line.startswith("[") or first_line == "{" or not (one_a_line or first_line.endswith("}")):
+    elif _is_document(head.lstrip(), one_a_line):
         values = _document_values(head, text, uri, MAX_ROW_CHARACTERS)
     else:
         whole_lines = io.StringIO(head + text.readline(MAX_ROW_CHARACTERS + 1))
@@ -74,6 +73,16 @@ def json_rows(text: IO[str], uri: str, is_column: Callable[[str], bool], one_a_l
             yield value
         else:
             yield BadRow("malformed", f"{uri} has a JSON {type(value).__name__} where an object should be")
+
+
+def _is_document(head: str, one_a_line: bool) -> bool:
+    first_line = head.partition("\n")[0].rstrip()
+    if first_line.startswith("[") or first_line == "{" or not (one_a_line or first_line.endswith("}")):
+        return True
+    try:
+        return DECODER.raw_decode(head)[1] > len(first_line)
+    except json.JSONDecodeError:
+        return False
 
 
 def _next_value(text: str, position: int) -> int:
@@ -137,6 +146,8 @@ def _rows_inside(whole: dict[str, Any], is_column: Callable[[str], bool]) -> lis
     values = list(whole.values())
     are_columns = sum(map(is_column, whole)) > 1
     wrapped = [rows for key, rows in whole.items() if key.lower() in WRAPPERS and isinstance(rows, list)]
+    lists = [rows for rows in values if isinstance(rows, list) and rows and isinstance(rows[0], dict)]
+    wrapped = wrapped or [rows for rows in lists if sum(map(is_column, rows[0])) > 1]
     if len(wrapped) == 1 and not are_columns:
         names = whole.get("columns")
         if isinstance(names, list) and all(

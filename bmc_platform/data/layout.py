@@ -99,13 +99,8 @@ def _pair_layout(rows: Rows, samples: Rows, columns: Columns, uri: str) -> Layou
     if missing := [field for field in ("chosen", "rejected") if field not in sources]:
         raise mapping_error(f"{uri} has no column for {' or '.join(missing)}.", rows, wanted)
     unexplained = [key for key in _text_columns(rows) if key not in sources.values()]
-    winners = [str(sample["chosen"]) for sample in samples if "chosen" in sample]
-    if unexplained and winners and "chosen" not in columns.mapping and all(map(LABEL.fullmatch, winners)):
-        problem = (
-            f"In {uri}, '{sources['chosen']}' holds labels such as {winners[0]!r}, which may only point to "
-            "the response in another column. Put the texts themselves in two columns."
-        )
-        raise mapping_error(problem, rows, wanted)
+    if "chosen" not in columns.mapping:
+        _refuse_labels(rows, samples, unexplained, wanted, uri)
     texts = [
         sample
         for sample in samples
@@ -134,6 +129,18 @@ def repeats_prompt(fields: dict[str, Any]) -> bool:
         and any(map(str.isspace, text[max(len(prompt) - 1, 0) : len(prompt) + 1]))
         for side in ("chosen", "rejected")
     )
+
+
+def _refuse_labels(rows: Rows, samples: Rows, others: list[str], wanted: dict[str, str], uri: str) -> None:
+    """`chosen` may only say which of two other columns, or of a list, is the better response."""
+    winners = [str(sample["chosen"]) for sample in samples if "chosen" in sample]
+    options = sum(len(value) if isinstance(value := rows[0].get(key), list) else 1 for key in others)
+    if options > 1 and winners and all(map(LABEL.fullmatch, winners)):
+        problem = (
+            f"In {uri}, '{wanted['chosen']}' holds labels such as {winners[0]!r}, which may only point to "
+            "a response in another column. If so, put the texts themselves in two columns."
+        )
+        raise mapping_error(problem, rows, wanted)
 
 
 def _refuse_unpaired_preferences(rows: Rows, sources: dict[str, str], uri: str) -> None:

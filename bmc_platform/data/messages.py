@@ -19,7 +19,7 @@ ROLES = {
     "ipython": "tool",
 }
 WRITTEN_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']\s*:""")
-NAMES_A_SPEAKER = re.compile(r"""["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt)["']""")
+NAMES_A_SPEAKER = re.compile(r"""["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt|tool)["']""")
 TRANSCRIPT = re.compile(r"\s*Human:.*?\nAssistant:", re.DOTALL)
 
 
@@ -76,7 +76,7 @@ def is_transcript(value: Any) -> bool:
 
 
 def transcript_messages(transcript: str) -> list[Message]:
-    gap = "\n\n" if "\n\nAssistant:" in transcript else "\n"
+    gap = r"\r?\n" * (2 if re.search(r"\n\r?\nAssistant:", transcript) else 1)
     _, *parts = re.split(rf"(?:^|{gap})(Human|Assistant): ?", text_of(transcript, "transcript").lstrip())
     speakers, texts = parts[::2], parts[1::2]
     return messages_of(
@@ -92,7 +92,7 @@ def messages_of(value: Any, role: str, name: str) -> list[Message]:
         return [{"role": role, "content": text_of(value, name)}]
     if len(value) > MAX_MESSAGES:
         raise UserError(f"A conversation passes the limit of {MAX_MESSAGES:,} messages. Split or remove it.")
-    return [_message(decoded(item, f"first item of the {name}"), name) for item in value]
+    return [_message(decoded(item, name) if are_written_messages(item) else item, name) for item in value]
 
 
 def _message(given: Any, name: str) -> Message:

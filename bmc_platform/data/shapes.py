@@ -170,6 +170,8 @@ def _prompt(fields: Fields, repeated: list[Message], responses: list[Message]) -
     """The turns before the response. `repeated` are those that the response's own column holds."""
     if repeated and repeated[0]["role"] in ("system", "user") and not isinstance(fields.get("prompt"), list):
         has_user = any(message["role"] == "user" for message in repeated)
+        if has_user:
+            _check_same_prompt(fields.get("prompt"), repeated)
         return _with_system(fields, repeated if has_user else repeated + _written_prompt(fields))
     if "messages" in fields and not isinstance(fields.get("prompt"), list):
         turns = _conversation(fields["messages"])
@@ -187,6 +189,14 @@ def _prompt(fields: Fields, repeated: list[Message], responses: list[Message]) -
     elif repeated[: len(spoken)] == spoken:
         repeated = repeated[len(spoken) :]
     return _with_system(fields, turns + repeated)
+
+
+def _check_same_prompt(written: Any, turns: list[Message]) -> None:
+    """A prompt column beside whole conversations is not read, so it must be a copy."""
+    if isinstance(written, str) and not any(
+        written.strip() in turn["content"] or turn["content"].strip() in written for turn in turns
+    ):
+        raise BadRow("malformed", "the responses hold another prompt; --columns prompt= reads only theirs")
 
 
 def _written_prompt(fields: Fields) -> list[Message]:

@@ -137,11 +137,10 @@ def hub_files(data: str, subset: str | None, split: str | None, revision: str | 
     import datasets
 
     def chosen(splits: Any) -> Any:
-        if (split or "train") not in splits:
-            raise UserError(
-                f"{data} has no split '{split or 'train'}'. Pick one of {', '.join(splits)} with --split."
-            )
-        return splits[split or "train"]
+        if (wanted := split or "train") not in splits:
+            names = ", ".join(map(str, splits))
+            raise UserError(f"{data} has no split '{wanted}'. Pick one of {names} with --split.")
+        return splits[wanted]
 
     try:
         builder = datasets.load_dataset_builder(data, subset, revision=revision)

@@ -1,13 +1,14 @@
 """The tokenizer's own ids, with each distinct word encoded once. Most words of a data set are repeats."""
 
 import re
+from array import array
 from itertools import chain, product
 from typing import Any
 
-from bmc_platform.data.rendering import encode
+from bmc_platform.data.rendering import each_encoded, encode
 
 # Text is cut only before a space that follows a visible character.
-WORD = re.compile(r"\s*+\S*+(?:[^\S ]\s*+\S*+)*+")
+WORD = re.compile(r"\s*+[^ ]*+(?:(?<=\s) ++[^ ]*+)*+")
 CHARACTERS_REMEMBERED = 2_000_000
 PROBE = "".join(f"{a}{b} {c}" for a, b, c in product("sA1.'中\u0301\n\t ", repeat=3))
 
@@ -16,7 +17,7 @@ class WordEncoder:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
         self.by_word = splits_at_spaces(tokenizer)
-        self.known: dict[str, tuple[int, ...]] = {}
+        self.known: dict[str, bytes] = {}  # packed, so the garbage collector has nothing to walk
         self.characters = 0
 
     def encode(self, texts: list[str]) -> list[list[int]]:
@@ -26,9 +27,10 @@ class WordEncoder:
             self.known, self.characters = {}, 0
         cut = list(map(WORD.findall, texts))
         new = list(set(chain.from_iterable(cut)).difference(self.known))
-        self.known.update(zip(new, map(tuple, encode(self.tokenizer, new)), strict=True))
+        packed = [array("i", ids).tobytes() for ids in each_encoded(self.tokenizer, new)]
+        self.known.update(zip(new, packed, strict=True))
         self.characters += sum(map(len, new))
-        return [list(chain.from_iterable(map(self.known.__getitem__, words))) for words in cut]
+        return [array("i", b"".join(map(self.known.__getitem__, words))).tolist() for words in cut]
 
 
 def splits_at_spaces(tokenizer: Any) -> bool:

@@ -52,6 +52,10 @@ def test_a_users_text_stays_text_in_the_terminal_and_on_the_page(inspect, tmp_pa
     assert '<span class="weighted">猫</span>' in page
 
 
+def test_the_columns_that_are_not_read_are_named(inspect):
+    assert "Other columns   choices, id" in inspect([ROW | {"choices": ["7", "8"], "id": 1}]).out
+
+
 def test_a_bridged_file_shows_its_bridged_pairs_unless_asked(inspect):
     rows = [bridged("It is 7", "Seven").stored()]
     for flags, source, winner in (((), "bridged", "It is 7"), (("--pairs", "original"), "original", "Seven")):

@@ -61,6 +61,7 @@ PAIR_SHAPES = {
     "input as the prompt": ({"system": "", "input": "Sum?", **PLAIN}, ONE),
     "prompt beside its parts": ({"prompt": "Sum?", "instruction": "Sum", "input": "?", **PLAIN}, ONE),
     "transcripts": (sides(lambda text: f"{TALK} {text}"), MANY[1:]),
+    "windows transcripts": (sides(lambda text: f"{TALK} {text}".replace("\n", "\r\n")), MANY[1:]),
     "transcript as the prompt": ({"prompt": TALK, **sides(lambda text: f" {text}")}, MANY[1:]),
     "openai": (
         {
@@ -137,7 +138,8 @@ def test_text_that_only_resembles_a_structure_is_left_alone(rows):
         ("Write a dialogue.", "Human: Hi\n\nAssistant: Hello", "Human: Yo\n\nAssistant: Hey"),
         ("Human: Hi\n\nAssistant: Hello\n\nRate that.", json.dumps([assistant("x")]), "1"),
     ]
-    for row in given:
+    assert texts(rows([dict(zip(GOOD, row, strict=True)) for row in given])[0]) == given
+    for row in given[:2]:
         assert texts(rows([dict(zip(GOOD, row, strict=True))])[0]) == [row]
 
 
@@ -161,6 +163,8 @@ def test_a_mapping_reaches_nested_values_and_joins_columns(rows):
             "found are: question, good.text, bad.*--columns prompt=question --columns chosen=COLUMN",
         ),
         ({"prompt": "q", "chosen": "a"}, {}, "no column for rejected"),
+        ({"prompt": "q", "responses": ["x", "y"], "chosen": 1, "rejected": 0}, {}, "labels such as '1'"),
+        ({"prompt": "q", "a": "x", "b": "y", "winner": "model_b", "loser": "model_a"}, {}, "holds labels"),
         ({"q": "Sum?", **PLAIN}, {}, "no column for the prompt"),
         ({"question": "Sum?", "query": "Other?", **PLAIN}, {}, "could be 'question' or 'query'"),
         (GOOD, {"chosen": "chosn"}, "no column 'chosn'. Did you mean 'chosen'"),
@@ -191,6 +195,9 @@ def test_bad_rows_are_set_aside_by_reason_and_number(rows, tmp_path):
         ("malformed", "just a string"),
         ("not_text", GOOD | {"chosen": "\ud83d"}),
         ("not_text", GOOD | {"prompt": [user([{"type": "image_url", "image_url": "a.png"}])]}),
+        ("not_text", GOOD | {"images": ["a.png"]}),
+        ("malformed", {"messages": [*ONE, assistant("It is 9")], **PLAIN}),
+        ("malformed", {"prompt": "Other?", **sides(lambda text: [*ONE, assistant(text)])}),
         ("differ_before_last_turn", {"chosen": f"{TALK} 7", "rejected": f"{TALK} 7\n\nAssistant: 8"}),
         ("in_benchmark", GOOD),
     ]
@@ -198,7 +205,7 @@ def test_bad_rows_are_set_aside_by_reason_and_number(rows, tmp_path):
     pairs, summary = rows([row for _, row in bad] + [GOOD] * 20, exclude=str(tmp_path / "exclude"))
     found = {number: reason for reason, numbers in summary["dropped_rows"].items() for number in numbers}
     assert found == {number: reason for number, (reason, _) in enumerate(bad, 1)}
-    assert summary["rows"] == len(pairs) + sum(summary["dropped"].values()) == 34
+    assert summary["rows"] == len(pairs) + sum(summary["dropped"].values()) == 37
 
 
 def test_mostly_bad_rows_stop_the_read(rows):

@@ -6,6 +6,8 @@ import gzip
 import io
 import json
 import lzma
+import os
+import zipfile
 
 import pyarrow as pa
 import pytest
@@ -14,7 +16,7 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from bmc_platform import storage
-from bmc_platform.data import formats, limits, sources
+from bmc_platform.data import json_files, limits, sources
 from bmc_platform.errors import UserError
 from tests.data.samples import CALL, assistant, read, texts, user
 from tests.support.tiny import write_jsonl
@@ -41,6 +43,19 @@ def saved(folder, name, content):
     return folder / name
 
 
+def zipped(files):
+    with zipfile.ZipFile(content := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, text in files.items():
+            archive.writestr(name, text)
+    return content.getvalue()
+
+
+def as_parquet(rows):
+    parquet.write_table(pa.Table.from_pylist(rows), content := io.BytesIO())
+    return content.getvalue()
+
+
+SWAPPED = [(prompt, rejected, chosen) for prompt, chosen, rejected in EXPECTED]
 FILES = {
     "clean.jsonl": LINES,
     "no-suffix": LINES,
@@ -61,6 +76,25 @@ FILES = {
     "tabs.tsv": table("\t"),
     "excel.csv": "\ufeff" + table(";", ("Prompt", "Chosen", "Rejected")).replace("\n", "\r\n"),
     "title.csv": "Pairs, spring 2026;;\n;;\n" + table(";") + ";;\n",
+    "unicode-text.txt": table("\t").replace("\n", "\r\n").encode("utf-16"),
+    "powershell.jsonl": LINES.encode("utf-16"),
+    "unmarked-utf16.csv": table().encode("utf-16-le"),
+    "old-mac.csv": table().replace("\n", "\r"),
+    "joined.jsonl": LINES.replace("}\n{", "}\ufeff{", 1).replace("}\n{", "}{", 1),
+    "folded.jsonl": LINES.replace(', "chosen"', ',\n "chosen"'),
+    "any-wrapper.json": json.dumps({"name": "x", "dataset": ROWS}).replace("}, {", "}\n, {"),
+    "joined.json": json.dumps(ROWS[:1]) + json.dumps(ROWS[1:], indent=2),
+    "joined.csv": table(rows=EXPECTED[:1])
+    + '\ufeff"Prompt",Rejected,Chosen'
+    + table(header=(), rows=SWAPPED[1:]),
+    "ends-in-delimiters.csv": table(rows=[(*row, "") for row in EXPECTED]),
+    "pandas-split.json": json.dumps({"columns": list(ROWS[0]), "index": [0, 1, 2, 3], "data": EXPECTED}),
+    "by-id.json": json.dumps({f"id-{number}": row for number, row in enumerate(ROWS)}),
+    "same-value-twice.jsonl": LINES.replace("{", '{"id": 1, "id": 1, '),
+    "unpacked-by-a-browser.jsonl.gz": LINES,
+    "packed.jsonl": gzip.compress(LINES.encode()),
+    "finder.zip": zipped({"pairs.csv": table(), "__MACOSX/._pairs.csv": "x", "README.md": "x"}),
+    "pandas.parquet.gzip": as_parquet(ROWS),
     "hint.csv": "sep=;\n" + table(";"),
     "index.csv": table(
         ",", ("", "prompt", "chosen", "rejected"), [(n, *row) for n, row in enumerate(EXPECTED)]
@@ -88,7 +122,7 @@ def test_any_text_survives_a_table_and_a_json_window_of_any_size(
 ):
     rows = [(f"q{prompt}", f"{chosen}a", f"{rejected}b") for prompt, chosen, rejected in rows]
     assert texts(read(saved(tmp_path, "t.csv", table(delimiter, rows=rows)))[0]) == rows
-    monkeypatch.setattr(formats, "CHUNK", window)
+    monkeypatch.setattr(json_files, "CHUNK", window)
     objects = [dict(zip(ROWS[0], row, strict=True), score=-1.5e-7, ok=False) for row in rows]
     assert texts(read(saved(tmp_path, "a.json", json.dumps(objects, indent=1)))[0]) == rows
 
@@ -112,19 +146,60 @@ def test_parquet_does_not_lend_one_calls_arguments_to_another(tmp_path):
     assert [pair.chosen[0]["tool_calls"][0] for pair in read(tmp_path / "p.parquet")[0]] == calls
 
 
+def test_a_number_stays_as_it_was_written(tmp_path):
+    lines = (
+        '{"prompt": 1e3, "chosen": 1.50, "rejected": 1.5}\n{"prompt": "q", "chosen": 0, "rejected": "0.0"}'
+    )
+    assert texts(read(saved(tmp_path, "p.jsonl", lines))[0]) == [("1e3", "1.50", "1.5"), ("q", "0", "0.0")]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("twice.jsonl", '{"prompt": "q", "chosen": "a", "rejected": "b", "chosen": "c"}\n', "two values"),
+        ("twice.json", '[{"prompt": "q", "chosen": "a", "chosen": "c", "rejected": "b"}]', "two values"),
+        ("shifted.csv", "prompt,chosen,rejected,note\nWell, what?,a,b,\n", "5 cells under 4"),
+        ("spilt.csv", "prompt,chosen,rejected\nq,a,First\n\nand second\n", "may go on at line 4"),
+    ],
+)
+def test_a_row_that_could_be_read_in_two_ways_is_set_aside(tmp_path, name, content, cause):
+    good = table(header=()) if name.endswith("csv") else LINES
+    pairs, summary = read(saved(tmp_path, name, content + good))
+    assert texts(pairs) == EXPECTED and cause in str(summary["dropped_examples"])
+
+
+def test_one_object_around_the_rows_may_be_larger_than_a_row(tmp_path, monkeypatch):
+    monkeypatch.setattr(json_files, "CHUNK", 50)
+    monkeypatch.setattr(json_files, "MAX_ROW_CHARACTERS", 100)
+    for name in ("wrapped.json", "pandas.json"):
+        assert texts(read(saved(tmp_path, name, FILES[name]))[0]) == EXPECTED
+    monkeypatch.setattr(json_files, "MAX_DOCUMENT_CHARACTERS", 200)
+    with pytest.raises(UserError, match="limit of 200 characters"):
+        read(tmp_path / "wrapped.json")
+
+
+@pytest.mark.parametrize("name", ["t.csv", "t.parquet"])
 @pytest.mark.parametrize("spell", [json.dumps, repr, lambda turns: repr(turns).replace("}, {", "}\n {")])
-def test_a_table_can_hold_conversations(tmp_path, spell):
+def test_a_column_can_hold_conversations_as_text(tmp_path, spell, name):
     row = [spell([user("It's?"), assistant(reply)]) for reply in ("a", "b")]
-    path = saved(tmp_path, "t.csv", table(header=("chosen", "rejected"), rows=[row]))
+    header = ("chosen", "rejected")
+    content = (
+        table(header=header, rows=[row])
+        if "csv" in name
+        else as_parquet([dict(zip(header, row, strict=True))])
+    )
+    path = saved(tmp_path, name, content)
     assert texts(read(path)[0]) == [("It's?", "a", "b")]
+    columns = {"prompt": "chosen.0.content", "chosen": "rejected.1.content", "rejected": "chosen.1.content"}
+    assert texts(read(path, columns=columns)[0]) == [("It's?", "b", "a")]
 
 
 def test_a_folder_or_glob_is_read_in_order_without_its_sidecars(tmp_path):
     saved(tmp_path, "b.csv", table(rows=EXPECTED[2:]))
     write_jsonl(tmp_path / "a.jsonl", ROWS[:2])
-    for name in ("README.md", "a.jsonl.manifest.json", ".hidden.jsonl", ".ipynb_checkpoints/a.jsonl"):
+    for name in ("README.md", "c.jsonl.manifest.json", ".hidden.jsonl", ".ipynb_checkpoints/a.jsonl"):
         saved(tmp_path, name, "{}")
-    for data in (tmp_path, tmp_path / "*"):
+    for data in (tmp_path, tmp_path / "*", tmp_path / "**" / "*"):
         assert sources.data_files(str(data)) == [str(tmp_path / "a.jsonl"), str(tmp_path / "b.csv")]
         assert texts(read(data)[0]) == EXPECTED
     assert texts(read(tmp_path, max_rows=3)[0]) == EXPECTED[:3]
@@ -142,6 +217,56 @@ def test_a_folders_test_split_is_read_only_on_request(tmp_path):
         read(tmp_path, split="dev")
 
 
+@pytest.mark.parametrize(
+    "held_out", ["testing", "pairsTest", "holdout", "dev_set", "train_val", "eval/a", "valset"]
+)
+def test_held_out_files_are_known_by_their_usual_names(tmp_path, capsys, held_out):
+    saved(tmp_path, "latest.jsonl", LINES)
+    saved(tmp_path, f"{held_out}.csv", table())
+    saved(tmp_path, "z.xlsx", "")
+    assert texts(read(tmp_path)[0]) == EXPECTED
+    assert f"{held_out}.csv, z.xlsx" in capsys.readouterr().err
+    assert texts(read(tmp_path, split="all")[0]) == EXPECTED * 2
+
+
+@pytest.mark.parametrize(
+    ("others", "message"),
+    [
+        ({"pairs.csv": table()}, "may be the same rows"),
+        ({"bridged.jsonl": LINES, "bridged.jsonl.manifest.json": "{}"}, "may be the same rows"),
+        ({"stats.json": '{"count": 4}'}, r"(?s)stats.json has no column.*If that file is not data"),
+    ],
+)
+def test_a_folder_with_a_copy_or_a_stray_file_is_refused(tmp_path, others, message):
+    for name, content in ({"pairs.jsonl": LINES} | others).items():
+        saved(tmp_path, name, content)
+    with pytest.raises(UserError, match=message):
+        read(tmp_path)
+
+
+def test_rows_that_a_split_column_holds_out_are_read_only_on_request(tmp_path):
+    def file(*splits):
+        rows = [ROWS[number % 4] | {"Split": split} for number, split in enumerate(splits)]
+        return write_jsonl(tmp_path / "p.jsonl", rows)
+
+    path = file("test", "train", "Validation", "test")
+    pairs, summary = read(path)
+    assert (texts(pairs), summary["dropped_rows"]) == (EXPECTED[1:2], {"split_column": [1, 3, 4]})
+    assert texts(read(path, split="test")[0]) == EXPECTED[::3]
+    assert texts(read(path, split="all")[0]) == EXPECTED
+    with pytest.raises(UserError, match="no rows of that split"):
+        read(path, split="dev")
+    assert texts(read(file(*["test"] * 4))[0]) == EXPECTED
+    with pytest.raises(UserError, match="names several splits"):
+        read(file(*["test"] * 200, "train"))
+
+
+def test_a_pipe_is_refused_since_it_cannot_be_read_twice(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(UserError, match="Save it as a file"):
+        read(tmp_path / "pipe")
+
+
 def test_a_saved_datasets_folder(tmp_path):
     from datasets import Dataset, DatasetDict
 
@@ -150,19 +275,19 @@ def test_a_saved_datasets_folder(tmp_path):
     assert texts(read(tmp_path, split="extra")[0]) == EXPECTED[:1]
 
 
-def test_a_hub_data_set_goes_through_datasets_with_its_split_and_revision(tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", ["test.parquet", "test.csv", "test.jsonl"])
+def test_a_hub_data_set_goes_through_datasets_with_its_split_and_revision(tmp_path, monkeypatch, name):
     """The real loader reads a local copy of a repository. The download itself is not covered."""
     import datasets
 
-    (tmp_path / "repo").mkdir()
-    parquet.write_table(pa.Table.from_pylist(ROWS), tmp_path / "repo" / "test.parquet")
-    load, asked = datasets.load_dataset, []
+    saved(tmp_path / "repo", name, {"test.parquet": as_parquet(ROWS), "test.csv": table()}.get(name, LINES))
+    load, asked = datasets.load_dataset_builder, []
 
     def from_local_copy(name, subset, revision):
         asked.append((name, subset, revision))
         return load(str(tmp_path / "repo"), cache_dir=str(tmp_path / "cache"))
 
-    monkeypatch.setattr(datasets, "load_dataset", from_local_copy)
+    monkeypatch.setattr(datasets, "load_dataset_builder", from_local_copy)
     assert texts(read("org/pairs", split="test", revision="v2")[0]) == EXPECTED
     assert asked == [("org/pairs", None, "v2")]
     with pytest.raises(UserError, match=r"no split 'train'\. Pick one of test"):
@@ -175,6 +300,8 @@ def test_only_a_bare_name_that_is_not_here_is_a_hub_data_set(tmp_path, monkeypat
     names = [
         "org/pairs_v1.0",
         "my/pairs",
+        "my/typo",
+        "data/pairs.xlsx",
         "data/pairs.jsonl",
         "data/pairs.gz",
         "pairs",
@@ -198,6 +325,8 @@ def test_a_broken_line_is_named_and_counted(tmp_path, capsys):
     assert (
         "line 6 of" in summary["dropped_examples"]["broken_line"] and "line 6 of" in capsys.readouterr().err
     )
+    cut_in_a_character = (LINES + '{"prompt": "中').encode()[:-1]
+    assert read(saved(tmp_path, "p.jsonl", cut_in_a_character))[1]["dropped_rows"] == {"broken_line": [5]}
     _, summary = read(saved(tmp_path, "p.csv", table() + "Well, what?,a,b\n"))
     assert "line 7 of" in summary["dropped_examples"]["broken_line"]
 
@@ -207,13 +336,22 @@ REFUSALS = {
     "empty.jsonl": ("\n", "it has no rows"),
     "empty.csv": ("", "it has no rows"),
     "prose.jsonl": ("one\ntwo\n", "Most rows.*line 1 of"),
-    "prose.txt": ("one\ntwo\n", "is not JSON, and its name"),
+    "prose.txt": ("one\ntwo\n", "columns found are: one"),
+    "book.xlsx": (zipped({"xl/workbook.xml": ""}), "Save the sheet as 'CSV UTF-8'"),
+    "two.zip": (zipped({"train.csv": table(), "test.csv": table()}), "holds 2 files"),
+    "pointer.parquet": ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+    "page.json": ("\n<!DOCTYPE html>", "Download the raw file"),
+    "blank.jsonl.gz": (gzip.compress(b"\n" * (limits.MAX_BLANK_LINES + 1), 1), "blank lines in a row"),
+    "cells.csv.gz": (gzip.compress((table() + f'"{"a" * 9999}\n",' * 900).encode(), 1), "8,000,000"),
+    "bad-from-the-start.jsonl": (LINES + "1\n" * 60_000, "50000 of 50004"),
     "cut.json": (json.dumps(ROWS, indent=1)[:-1], "not valid JSON at line 22"),
     "typo.json": (json.dumps(ROWS, indent=1).replace('"NA"', "NA"), "not valid JSON at line 5"),
     "cut.jsonl.gz": (gzip.compress(LINES.encode())[:-9], "Check that it is whole"),
     "fake.parquet": (LINES, "Cannot read"),
-    "latin.csv": (table().encode("cp1252", "replace"), "Save it as UTF-8"),
-    "utf16.csv": (table().encode("utf-16"), "Save it as UTF-8"),
+    "latin.csv": (table().encode("cp1252", "replace"), "line 5 has the byte 0xE9.*Save it as UTF-8"),
+    "latin-late.csv": (table(rows=EXPECTED[:1] * 30 + EXPECTED[2:]).encode("cp1252", "replace"), "line 32 "),
+    "latin.jsonl": (LINES.encode("cp1252", "replace"), "line 3 has the byte 0xE9"),
+    "latin.json": (f"[\n{LINES}]".encode("cp1252", "replace"), "line 4 has the byte 0xE9"),
     "quote.csv": (table() + '"open,a,b\nq,a,b\n', "line 7 of"),
     "twice.csv": (table(header=("prompt", "chosen", "chosen")), "two columns called 'chosen'"),
     "headless.csv": ("What?,Yes,No\nWhy?,So,Dunno\n", "columns found are: What\\?, Yes, No"),
