@@ -114,7 +114,7 @@ def _open(address: str | None) -> None:
         _state.is_embedded = not address
         _publish_secrets()
         if address:
-            stack.callback(lambda: _ray_is_up() and secrets.withdraw(_state.secrets_key))
+            stack.callback(_withdraw_secrets)
         _state.opened = stack.pop_all()
     # Registered after Ray's own handler so that it runs first: that one sleeps before it disconnects.
     atexit.unregister(disconnect)
@@ -206,6 +206,11 @@ def carry_secrets(names: Iterable[str]) -> None:
 def _publish_secrets() -> None:
     values = secrets.collect(_state.secret_names, for_other_machines=not _state.is_embedded)
     secrets.publish(_state.secrets_key, values)
+
+
+def _withdraw_secrets() -> None:
+    if _ray_is_up():
+        secrets.withdraw(_state.secrets_key)
 
 
 def capacity() -> tuple[int, int] | None:
