@@ -3,8 +3,9 @@
     python benchmarks/generate.py DATA_FOLDER
 
 DATA_FOLDER holds preferences/gsm8k_model_solutions.jsonl and benchmarks/gsm8k/. Both sides get the same
-model, prompts and token limit, decode greedily in float32, and must write the same. Generation time is a
-command's time less that of the same command on one row and one token.
+model, prompts and token limit, decode greedily in float32, and must write the same. The peer starts with all
+rows in one batch, which is halved until that is slower, and its fastest then takes turns with us.
+Generation time is a command's time less that of the same command on one row and one token.
 """
 
 import argparse
@@ -15,11 +16,14 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from functools import partial
+from itertools import product
 from pathlib import Path
+from statistics import mean, median
+from typing import Any, NamedTuple
 
 from bmc_platform import models
 from bmc_platform.bridging import instructions
+from bmc_platform.bridging.asking import quoted
 from bmc_platform.bridging.settings import BridgeSettings
 from bmc_platform.data.reading import read_pairs
 from bmc_platform.data.records import Tally
@@ -35,12 +39,14 @@ LENDING = (
     "import runpy, sys; from bmc_platform.training.cpu import use_fastest_matmul; use_fastest_matmul(); "
     "runpy.run_module(sys.argv.pop(1), run_name='__main__')"
 )
-Run = Callable[[int, int], tuple[float, object]]  # (rows, token limit) -> (seconds, what was written)
+LEAST_AGREEMENT = 0.9  # two tokens that tie to within rounding send an answer another way
+Outcome = tuple[float, Any]  # seconds, and what was written
 
 
 def timed(command: list, scratch: str) -> tuple[float, str]:
     environment = {
         "HF_HUB_OFFLINE": "1",
+        "HF_DATASETS_CACHE": f"{Path(scratch).parent}/datasets",
         "MLFLOW_TRACKING_URI": f"sqlite:///{Path(scratch).parent}/mlflow.db",
         "PYTHONPATH": str(Path(__file__).parent.absolute()),
     }
@@ -53,44 +59,57 @@ def timed(command: list, scratch: str) -> tuple[float, str]:
     return time.perf_counter() - start, done.stdout
 
 
+def read_lines(file: Path) -> list[dict]:
+    return [json.loads(line) for line in file.read_bytes().splitlines()]
+
+
 def peer(args: argparse.Namespace, module: str) -> list:
     return [sys.executable, *(["-c", LENDING] if args.lend_matmul else ["-m"]), module]
 
 
-def our_bridge(args: argparse.Namespace, rows: int, max_tokens: int) -> tuple[float, object]:
+def our_bridge(args: argparse.Namespace, rows: int, max_tokens: int) -> Outcome:
     scratch = tempfile.mkdtemp(dir=args.scratch)
     flags = ["--data", args.data / "preferences" / args.pairs, "--editor", args.model, "--max-rows", rows]
     flags += [f"--columns={field}={column}" for field, column in COLUMNS.get(args.pairs, {}).items()]
     flags += ["--max-tokens", max_tokens, "--gpus", 0, "--min-accepted", 0]
-    seconds, out = timed([*BMC, "bridge", *flags, "--out", "bridged.jsonl", "--json"], scratch)
-    return seconds, json.loads(out)["completion_tokens"]
+    seconds, _ = timed([*BMC, "bridge", *flags, "--out", "bridged.jsonl"], scratch)
+    return seconds, read_lines(Path(scratch, "bridged.jsonl"))
 
 
-def padded_bridge(args: argparse.Namespace, batch: int, rows: int, max_tokens: int) -> tuple[float, object]:
+def padded_bridge(args: argparse.Namespace, batch: int, rows: int, max_tokens: int) -> Outcome:
     scratch = tempfile.mkdtemp(dir=args.scratch)
     data, columns = str(args.data / "preferences" / args.pairs), COLUMNS.get(args.pairs, {})
     settings = BridgeSettings(data=data, columns=columns, editor=args.model, max_rows=rows)
     by_task, tokenizer = instructions.for_editing(settings), load_tokenizer(args.model)
-    prompts = [
-        prompt_ids(tokenizer, by_task[instructions.task_of(pair, settings)].messages(pair))
+    prompts = {
+        pair.row: prompt_ids(tokenizer, by_task[instructions.task_of(pair, settings)].messages(pair))
         for pair in read_pairs(settings, Tally())
-    ]
+    }
     Path(scratch, "prompts.json").write_text(json.dumps(prompts))
     command = [*peer(args, "generate_padded"), args.model, "prompts.json", batch, max_tokens]
     seconds, out = timed(command, scratch)
-    return seconds, json.loads(out)["completion_tokens"]
+    return seconds, json.loads(out)
 
 
-def our_eval(args: argparse.Namespace, rows: int, max_tokens: int) -> tuple[float, object]:
+def same_edits(bridged: list[dict], replies: dict[str, str]) -> list[bool]:
+    """A bridged row keeps an accepted edit whole, and both ends of a refused one."""
+    return [
+        row["chosen"][0]["content"] in replies[str(row["row"])]
+        if row["status"] == "accepted"
+        else row["status_detail"] == quoted(replies[str(row["row"])])
+        for row in bridged
+    ]
+
+
+def our_eval(args: argparse.Namespace, rows: int, max_tokens: int) -> Outcome:
     scratch = tempfile.mkdtemp(dir=args.scratch)
     command = [*BMC, "eval", "--benchmark", "gsm8k", "--data-dir", args.data / "benchmarks", "--gpus", 0]
     command += ["--model", args.model, "--limit", rows, "--max-tokens", max_tokens, "--out", "scores"]
     seconds, _ = timed(command, scratch)
-    with open(Path(scratch, "scores", "gsm8k", "items.jsonl")) as items:
-        return seconds, [json.loads(item)["response"].strip() for item in items]
+    return seconds, read_lines(Path(scratch, "scores", "gsm8k", "items.jsonl"))
 
 
-def lm_eval(args: argparse.Namespace, batch: int, rows: int, max_tokens: int) -> tuple[float, object]:
+def lm_eval(args: argparse.Namespace, batch: int, rows: int, max_tokens: int) -> Outcome:
     scratch = tempfile.mkdtemp(dir=args.scratch)
     command = [*peer(args, "lm_eval"), "--model", "hf", "--device", "cpu", "--batch_size", batch]
     command += ["--model_args", f"pretrained={args.model},dtype=float32", "--apply_chat_template"]
@@ -98,31 +117,62 @@ def lm_eval(args: argparse.Namespace, batch: int, rows: int, max_tokens: int) ->
     command += ["--metadata", json.dumps({"data_dir": str(args.data / "benchmarks")})]
     command += ["--gen_kwargs", f"max_gen_toks={max_tokens}", "--log_samples", "--output_path", "scores"]
     seconds, _ = timed(command, scratch)
-    with open(next(Path(scratch).rglob("samples_*.jsonl"))) as lines:
-        samples = sorted(map(json.loads, lines), key=lambda sample: sample["doc_id"])
-    return seconds, [sample["resps"][0][0].strip() for sample in samples]
+    samples = read_lines(next(Path(scratch).rglob("samples_*.jsonl")))
+    return seconds, {sample["doc_id"]: sample["resps"][0][0] for sample in samples}
 
 
-def agreement(ours: object, theirs: object) -> str:
-    if isinstance(ours, list) and isinstance(theirs, list):
-        return f"{sum(a == b for a, b in zip(ours, theirs, strict=True))} of {len(ours)} answers equal"
-    return f"{theirs:,} tokens, to our {ours:,}"
+def same_responses(items: list[dict], responses: dict[int, str]) -> list[bool]:
+    return [item["response"].strip() == responses[item["index"]].strip() for item in items]
 
 
-def compare(args: argparse.Namespace, names: tuple[str, str], ours: Run, theirs: Callable) -> None:
-    """One row for us, and one for the peer at each batch size. The smallest ratio is the one that counts."""
-    ours(1, 1)  # creates MLflow's tables and warms the file cache
-    our_start, peer_start = ours(1, 1)[0], theirs(1, 1, 1)[0]
-    whole, written = ours(args.rows, args.max_tokens)
-    print(f"| {names[0]} | {whole:.1f} | {whole - our_start:.1f} | | | |", flush=True)
-    for batch in args.batch_sizes:
-        seconds, also_written = theirs(batch, args.rows, args.max_tokens)
-        times = f"{seconds:.1f} | {seconds - peer_start:.1f}"
-        ratios = f"{seconds / whole:.2f}× | {(seconds - peer_start) / (whole - our_start):.2f}×"
-        print(
-            f"| {names[1]}, batch {batch} | {times} | {ratios} | {agreement(written, also_written)} |",
-            flush=True,
-        )
+class Contest(NamedTuple):
+    names: list[str]
+    ours: Callable[..., Outcome]
+    theirs: Callable[..., Outcome]
+    same: Callable[..., list[bool]]
+    rows: int
+    max_tokens: int
+
+
+CONTESTS = {
+    "bridge": Contest(["bmc bridge", "padded generate"], our_bridge, padded_bridge, same_edits, 16, 96),
+    "eval": Contest(["bmc eval", "lm_eval --model hf"], our_eval, lm_eval, same_responses, 32, 128),
+}
+
+
+def spread(values: list[float], digits: int) -> str:
+    ends = f" ({min(values):.{digits}f} to {max(values):.{digits}f})" if len(values) > 1 else ""
+    return f"{median(values):.{digits}f}{ends}"
+
+
+def compare(args: argparse.Namespace, contest: Contest) -> None:
+    names, ours, theirs, same, rows, max_tokens = contest
+    size = (args.rows or rows, args.max_tokens or max_tokens)
+    our_start, peer_start = ours(args, 1, 1)[0], theirs(args, 1, 1, 1)[0]
+    seconds, written = ours(args, *size)
+    our_times, peer_times, equal = [seconds], {}, {}
+    batch = size[0]
+    while batch:
+        seconds, also_written = theirs(args, batch, *size)
+        peer_times[batch], equal[batch] = [seconds], same(written, also_written)
+        batch = batch // 2 if [seconds] == min(peer_times.values()) else 0
+    best = min(peer_times, key=peer_times.get)
+    for _ in range(args.repeats - 1):
+        our_times.append(ours(args, *size)[0])
+        peer_times[best].append(theirs(args, best, *size)[0])
+
+    our_net = [seconds - our_start for seconds in our_times]
+    label = f"{names[0]}, {size[0]} rows of up to {size[1]} tokens"
+    print(f"| {label} | {spread(our_times, 1)} | {spread(our_net, 1)} | | | |")
+    for batch, times in peer_times.items():
+        net = [seconds - peer_start for seconds in times]
+        cells = [f"{names[1]}, batch {batch}{' (best)' * (batch == best)}", spread(times, 1), spread(net, 1)]
+        cells += [
+            spread([a / b for a, b in product(*pair)], 2) for pair in ((times, our_times), (net, our_net))
+        ]
+        print("|", " | ".join(cells), f"| {sum(equal[batch])} of {len(equal[batch])} |", flush=True)
+    if min(map(mean, equal.values())) < LEAST_AGREEMENT:
+        sys.exit("The two sides wrote different answers, so their times cannot be compared.")
 
 
 def main() -> None:
@@ -130,22 +180,20 @@ def main() -> None:
     parser.add_argument("data", type=lambda path: Path(path).absolute())
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--pairs", default=SOLUTIONS, help="a file in preferences/")
-    parser.add_argument("--rows", type=int, default=32)
-    parser.add_argument("--max-tokens", type=int, default=192)
-    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[8, 16, 32])
-    parser.add_argument("--only", choices=["bridge", "eval"])
+    parser.add_argument("--rows", type=int)
+    parser.add_argument("--max-tokens", type=int)
+    parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--only", choices=CONTESTS)
     parser.add_argument("--lend-matmul", action="store_true", help="give the peers oneDNN too")
     args = parser.parse_args()
     args.model = str(models.fetch(args.model).absolute())
-    print(f"{args.rows} rows, at most {args.max_tokens} tokens each.\n")
-    print("| | Command, s | Generation, s | Command, over ours | Generation, over ours | Work |")
+    print("Medians, with their ranges.\n")
+    print("| | Command, s | Generation, s | Command, over ours | Generation, over ours | Equal answers |")
     print("| --- | --- | --- | --- | --- | --- |")
     with tempfile.TemporaryDirectory() as args.scratch:
-        if args.only != "eval":
-            names = ("bmc bridge", "padded generate")
-            compare(args, names, partial(our_bridge, args), partial(padded_bridge, args))
-        if args.only != "bridge":
-            compare(args, ("bmc eval", "lm_eval --model hf"), partial(our_eval, args), partial(lm_eval, args))
+        our_eval(args, 1, 1)  # creates MLflow's tables, and warms the file cache for both sides
+        for name in [args.only] if args.only else CONTESTS:
+            compare(args, CONTESTS[name])
 
 
 if __name__ == "__main__":
