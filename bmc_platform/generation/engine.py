@@ -18,9 +18,9 @@ import numpy as np
 import torch
 
 from bmc_platform.generation import engine_model
-from bmc_platform.generation.engine_answer import LONGEST_DRAFT, Answer, OnText
+from bmc_platform.generation.engine_answer import LONGEST_DRAFT, Answer
 from bmc_platform.generation.engine_attention import BLOCK, Cache, Piece
-from bmc_platform.generation.engine_types import Request, Result, context_length, refusal
+from bmc_platform.generation.engine_types import OnText, Request, Result, context_length, refusal
 
 MOST_RUNNING = 64
 MOST_RUNNING_ALONE = 4  # each has a cache of its own, whose size we do not know

@@ -1,7 +1,7 @@
 """One request while it is being answered: its tokens, its drafts and how the next token is chosen."""
 
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from itertools import takewhile
@@ -14,9 +14,8 @@ from transformers.generation.candidate_generator import PromptLookupCandidateGen
 
 from bmc_platform.generation.engine_attention import BLOCK, Piece
 from bmc_platform.generation.engine_text import TextStream
-from bmc_platform.generation.engine_types import FinishReason, Request, Result, Score
+from bmc_platform.generation.engine_types import FinishReason, OnText, Request, Result, Score
 
-OnText = Callable[[str, list[Score]], None]
 LONGEST_DRAFT = 12
 
 

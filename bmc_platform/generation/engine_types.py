@@ -1,6 +1,6 @@
 """What the transformers engine is asked, and what it answers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -33,6 +33,9 @@ class Score:
     token_id: int
     logprob: float
     top: list[tuple[int, float]]  # the likeliest tokens at this position, best first
+
+
+OnText = Callable[[str, list[Score]], None]  # is given each new part of an answer, with its scores
 
 
 @dataclass(frozen=True)

@@ -5,15 +5,14 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from bmc_platform import models
 from bmc_platform.errors import UserError
-from bmc_platform.generation.engine_types import Request, Result, Score
+from bmc_platform.generation.engine_types import OnText, Request, Result, Score
 from bmc_platform.serving.prompting import Prompter, error_of
 from bmc_platform.serving.protocol import ApiError, ChatBody, CompletionBody
 from bmc_platform.serving.replies import Json, Reply, Speller
-
-OnText = Callable[[str, list[Score]], None]
 
 
 @dataclass(frozen=True)
@@ -109,7 +108,8 @@ class TransformersReplica(Replica):
             raise UserError(f"Its weights do not load ({type(error).__name__}: {error})") from None
 
     async def generate(self, request: Request, on_text: OnText | None = None) -> Result:
-        relay = partial(asyncio.get_running_loop().call_soon_threadsafe, on_text) if on_text else None
+        call_soon: Callable[..., Any] = asyncio.get_running_loop().call_soon_threadsafe
+        relay = partial(call_soon, on_text) if on_text else None
         return await asyncio.wrap_future(self._engine.submit(request, relay))
 
     async def check_health(self) -> None:

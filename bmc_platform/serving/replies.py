@@ -121,10 +121,10 @@ class Reply:
     def _completion_scores(self, index: int, scores: Sequence[Score]) -> Json:
         columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
         for score in scores:
-            text, top = self._speller.token(score.token_id), {}
+            top: dict[str, float] = {}
             for token, logprob in [*score.top, (score.token_id, score.logprob)]:
                 top.setdefault(self._speller.token(token), max(logprob, IMPOSSIBLE))
-            columns["tokens"].append(text)
+            columns["tokens"].append(self._speller.token(score.token_id))
             columns["token_logprobs"].append(max(score.logprob, IMPOSSIBLE))
             columns["top_logprobs"].append(top)
             columns["text_offset"].append(self._offsets[index])

@@ -48,7 +48,7 @@ class ServeSettings(ResourceSettings, ReplicaSettings):
 
     @model_validator(mode="after")
     def _each_model_has_its_own_name(self) -> Self:
-        if self.name and len(self.name) != len(self.model):
+        if self.name and (len(self.name) != len(self.model) or not all(self.name)):
             raise ValueError("give one name for each model, or none")
         if len(self.named_models()) != len(self.model):
             raise ValueError("two models have the same name: give each its own with name")

@@ -13,8 +13,8 @@ from vllm.sampling_params import RequestOutputKind
 
 from bmc_platform import models
 from bmc_platform.errors import UserError
-from bmc_platform.generation.engine_types import Request, Result, Score
-from bmc_platform.serving.replica import ModelSpec, OnText, Replica
+from bmc_platform.generation.engine_types import OnText, Request, Result, Score
+from bmc_platform.serving.replica import ModelSpec, Replica
 from bmc_platform.stage import Placement
 
 DTYPES = {None: "auto", "fp32": "float32", "bf16": "bfloat16"}
