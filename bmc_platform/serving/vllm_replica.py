@@ -108,6 +108,9 @@ class VllmReplica(Replica):
             raise UserError(f"vLLM does not start ({type(error).__name__}: {error})") from error
 
     async def generate(self, request: Request, on_text: OnText | None = None) -> Result:
+        if (length := len(request.prompt_ids)) >= self.prompter.context_length:
+            why = "vLLM cannot score a prompt that fills the context. Shorten it by a token."
+            return Result("", "too_long", length, error=why)
         params = sampling_params(request, self.prompter.context_length, self.prompter.stop_ids)
         prompt = {"prompt_token_ids": list(request.prompt_ids)}
         outputs = self._server.engine._engine_client.generate(prompt, params, uuid.uuid4().hex)
