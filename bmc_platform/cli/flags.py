@@ -83,7 +83,7 @@ def _add(parser: Parser, name: str, field: FieldInfo) -> None:
     if _is_positional(field):
         many = container in (list, tuple)
         count = ("+" if field.is_required() else "*") if many else None if field.is_required() else "?"
-        parser.add_argument(name, nargs=count, default=[], metavar=name.upper(), help=text)  # type: ignore[arg-type]
+        parser.add_argument(name, nargs=count, default=[], metavar=name.upper(), help=text)
     elif kind is bool:
         parser.add_argument(flag(name), action=argparse.BooleanOptionalAction, help=text)
     elif container is dict:

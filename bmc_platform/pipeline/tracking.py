@@ -22,6 +22,7 @@ FIRST_CONTACT_SECONDS = 5
 OUTAGE_SECONDS = 600
 HOPELESS = {"UNAUTHENTICATED", "PERMISSION_DENIED", "INVALID_PARAMETER_VALUE", "ENDPOINT_NOT_FOUND"}
 LONGEST_VALUE = 5000
+NOT_METRICS = ("step", "items_format")
 
 
 def uses_server() -> bool:
@@ -182,5 +183,5 @@ def _numbers(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
             yield from _numbers(value, f"{name}/")
         elif key == "interval" and value:
             yield from zip((f"{prefix}low", f"{prefix}high"), value, strict=True)
-        elif isinstance(value, int | float) and not isinstance(value, bool) and key != "step":
+        elif isinstance(value, int | float) and not isinstance(value, bool) and key not in NOT_METRICS:
             yield name, float(value)
