@@ -3,7 +3,9 @@
 A norm's output, a gate and a gated value each cost one pass over memory to make again, and no matrix product.
 """
 
+import weakref
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -25,9 +27,19 @@ def _recipe(tensor: Tensor) -> Recipe:
         node = node.next_functions[0][0]
     name = node and node.name()
     if name == "SiluBackward0":
-        return lambda: torch.nn.functional.silu(node._saved_self).reshape(shape)
+        make = _once(node, lambda: torch.nn.functional.silu(node._saved_self))
     # A product keeps both factors only if both need a gradient.
-    if name == "MulBackward0" and all(source is not None for source, _ in node.next_functions):
-        return lambda: (node._saved_self * node._saved_other).reshape(shape)
-    kept = tensor.detach()
-    return lambda: kept
+    elif name == "MulBackward0" and all(source is not None for source, _ in node.next_functions):
+        make = _once(node, lambda: node._saved_self * node._saved_other)
+    else:
+        kept = tensor.detach()
+        return lambda: kept
+    return lambda: make().reshape(shape)
+
+
+def _once(node: Any, recipe: Recipe) -> Recipe:
+    """All users of the node's output share one result, which is freed with the last of them."""
+    known = node.metadata.get("recipe")
+    shared = (known and known()) or cache(recipe)
+    node.metadata["recipe"] = weakref.ref(shared)
+    return shared

@@ -14,7 +14,7 @@ GIB = 2**30
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 # Beyond these, a larger micro-batch takes more memory and is no faster.
-AMPLE_TOKENS = {"cpu": 1024, "cuda": 16384}
+AMPLE_TOKENS = {"cpu": 1536, "cuda": 16384}
 # Below these, matrix products run so far under their peak that recomputing is the smaller loss.
 SCANT_TOKENS = {"cpu": 256, "cuda": 2048}
 # The rest is left for communication buffers and fragmentation.
@@ -93,10 +93,14 @@ def footprint(packed: PackedModel, device: torch.device, precision: str, workers
     size = DTYPES[precision].itemsize
     # A trained weight has a float32 value, a gradient and two moments.
     state = sum(weight.numel() * (16 if weight.requires_grad else size) for weight in model.parameters())
-    in_layers = [sum(weight.numel() for weight in layer.parameters()) for layer in layers] or [0]
-    outside = sum(weight.numel() for weight in model.parameters()) - sum(in_layers)
-    # Whole at one time, each with its gradient: the embeddings, the running layer and the next one.
-    gathered = (outside + 2 * max(in_layers)) * (2 * size + 4)
+
+    def in_use(module: torch.nn.Module) -> int:
+        """A trained weight comes with its gradient, and with a float32 copy of that to add up."""
+        return sum(w.numel() * (2 * size + 4 if w.requires_grad else size) for w in module.parameters())
+
+    # Whole at one time: the embeddings, the running layer and the next one.
+    in_layers = [in_use(layer) for layer in layers] or [0]
+    gathered = in_use(model) - sum(in_layers) + 2 * max(in_layers)
 
     config = model.config.get_text_config()
     hidden = config.hidden_size

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 CPU_SLICE, GPU_SLICE = 2048, 16384
 # Logits kept for the backward pass save it a third of its work. Those beyond this are computed again.
-CPU_KEPT_BYTES, GPU_KEPT_SHARE = 256 << 20, 0.1
+CPU_KEPT_BYTES, GPU_KEPT_SHARE = 300 << 20, 0.1
 
 
 class Shaping(NamedTuple):

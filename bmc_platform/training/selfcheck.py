@@ -108,7 +108,10 @@ def _unseen_fault(config: Any, calls: list[dict[str, Any]], longest: int) -> str
     if slides and not any(call.get("sliding_window") for call in calls):
         return "its sliding window exists only in its masks"
     rope = getattr(config, "rope_parameters", None) or {}
-    limit = {"longrope": rope.get("original_max_position_embeddings")}.get(rope.get("rope_type", ""))
+    limit = {
+        "longrope": rope.get("original_max_position_embeddings"),
+        "dynamic": getattr(config, "max_position_embeddings", None),
+    }.get(rope.get("rope_type", ""))
     if limit and longest > limit:
         return f"beyond {limit} tokens its positions depend on the longest sequence in the batch"
     return None

@@ -24,6 +24,7 @@ LONG_ROPE = {
     "original_max_position_embeddings": 64,
     "rope_parameters": {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [3.0] * 4},
 }
+DYNAMIC_ROPE = {"max_position_embeddings": 64, "rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}
 
 
 def checked(path, longest=60):
@@ -68,8 +69,9 @@ def test_other_models_fall_back_and_still_match_the_oracle(family, shape, path):
     assert_trains_exactly(support.make_model(family, **shape), checked(path))
 
 
-def test_positions_that_depend_on_the_batch_fall_back_only_beyond_their_limit():
-    model = support.make_model("phi3", **LONG_ROPE)
+@pytest.mark.parametrize(("family", "shape"), [("phi3", LONG_ROPE), ("llama", DYNAMIC_ROPE)])
+def test_positions_that_depend_on_the_batch_fall_back_only_beyond_their_limit(family, shape):
+    model = support.make_model(family, **shape)
     checked("trees", longest=64)(copy.deepcopy(model))
     checked("rows", longest=65)(model)
 
@@ -156,6 +158,21 @@ def test_a_gated_value_is_freed_once_it_has_been_used():
     )
     log_probs = model(pack([Example.from_row(row) for row in support.make_rows()]))
     assert log_probs.requires_grad and storages[0].expired()
+
+
+def test_a_gate_is_made_again_only_once_and_then_freed(monkeypatch):
+    model, made, silu = PackedModel(support.make_model()), [], torch.nn.functional.silu
+    log_probs = model(pack([Example.from_row(row) for row in support.make_rows()]))
+
+    def counted(values):
+        assert all(storage.expired() for storage in made)
+        gate = silu(values)
+        made.append(StorageWeakRef(gate.untyped_storage()))
+        return gate
+
+    monkeypatch.setattr(torch.nn.functional, "silu", counted)
+    log_probs.sum().backward()
+    assert len(made) == len(model.layers)
 
 
 def test_the_fastest_matmul_keeps_float32_accuracy():
