@@ -20,7 +20,7 @@ class PaddedTrainer:
                 module.weight = torch.nn.Parameter(module.weight.bfloat16(), requires_grad=False)
         self.optimiser = torch.optim.AdamW(model.parameters(), lr=lr, weight_decay=0, fused=True)
 
-    def step(self, rows: list[dict], micro_batch: int, update: bool) -> float:
+    def step(self, rows: list[dict], micro_batch: int, update: bool) -> dict[str, float]:
         """Padding on the right needs no mask, and without one SDPA can use its causal kernels."""
         total = 0
         for start in range(0, len(rows), micro_batch):
@@ -33,11 +33,11 @@ class PaddedTrainer:
             loss = -logsigmoid(self.beta * (chosen - rejected)).sum() / len(rows)
             loss.backward()
             total += loss.detach()
-        torch.nn.utils.clip_grad_norm_(self.policy.parameters(), 1.0)
+        norm = torch.nn.utils.clip_grad_norm_(self.policy.parameters(), 1.0)
         if update:
             self.optimiser.step()
         self.optimiser.zero_grad()
-        return float(total)
+        return {"loss": float(total), "grad_norm": float(norm)}
 
     def _pad(self, rows: list[dict]) -> list[torch.Tensor]:
         parts = [(row["prompt_ids"], row[f"{side}_ids"]) for side in ("chosen", "rejected") for row in rows]

@@ -41,7 +41,7 @@ def run_ours(args: argparse.Namespace, rows: list[dict], folder: Path, method: s
         writer.write_table(table)
     run = Run(
         key=method,
-        blueprint=Blueprint(str(folder / "model")),
+        blueprint=Blueprint(str(folder / "model"), args.lora_rank, 2 * args.lora_rank),
         method_name=method,
         schedule=Schedule(len(rows) // args.batch_size, args.batch_size, LR, "constant", 0, shuffle=False),
         data=str(folder / "pairs.arrow"),
@@ -78,8 +78,8 @@ def run_padded(args: argparse.Namespace, rows: list[dict], model: torch.nn.Modul
 
     def timed(batch: list[dict], micro_batch: int, update: bool) -> dict:
         start = time.perf_counter()
-        loss = trainer.step(batch, micro_batch, update)
-        return {"loss": loss, "seconds": time.perf_counter() - start}
+        metrics = trainer.step(batch, micro_batch, update)
+        return {**metrics, "seconds": time.perf_counter() - start}
 
     timed(rows[:4], 2, update=False)
     trials = {}
@@ -119,6 +119,7 @@ def main() -> None:
     parser.add_argument("--shape", choices=SHAPES, default="1b")
     parser.add_argument("--batch-size", type=int, default=128)
     parser.add_argument("--steps", type=int, default=5, help="timed steps")
+    parser.add_argument("--lora-rank", type=int, default=0, help="train adapters, with no peer")
     parser.add_argument("--token-budget", type=int)
     parser.add_argument("--no-compile", action="store_true")
     parser.add_argument("--device", type=torch.device, default="cuda:0")
@@ -129,7 +130,7 @@ def main() -> None:
     rows = make_rows((WARM_STEPS + args.steps) * args.batch_size, args.shape)
     runs = {}
     with tempfile.TemporaryDirectory() as scratch:
-        make_model(args.shape, args.device).bfloat16().save_pretrained(Path(scratch, "model"))
+        make_model(args.shape, args.device).save_pretrained(Path(scratch, "model"))
         for method in ("dpo", "dpo-bmc"):
             release(args.device)
             steps = runs[method] = run_ours(args, rows, Path(scratch), method)
@@ -140,7 +141,9 @@ def main() -> None:
                 f"peak {release(args.device):.1f} GiB, first loss {steps[0]['loss']:.6f}, "
                 f"warm-up {sum(seconds[:WARM_STEPS]):.1f} s"
             )
-    padded = run_padded(args, rows, make_model(args.shape, args.device).bfloat16().float())
+    if args.lora_rank:
+        return
+    padded = run_padded(args, rows, make_model(args.shape, args.device).float())
     speeds = [args.batch_size / step["seconds"] for step in padded[WARM_STEPS:]]
     print(f"Padded: {spread(speeds)} pairs a second, peak {release(args.device):.1f} GiB")
     both = list(zip(runs["dpo"], runs["dpo-bmc"], padded, strict=True))
@@ -152,9 +155,10 @@ def main() -> None:
     print("With the reference cached, by", spread([p["seconds"] / o["seconds"] for o, _, p in timed]))
     print("DPO-BMC's step over DPO's:", spread([bmc["seconds"] / dpo["seconds"] for dpo, bmc, _ in timed]))
     gap = max(abs(ours["loss"] - peer["loss"]) for ours, _, peer in both)
-    print(f"Largest difference in loss: {gap:.1e}")
-    if gap > 0.02:
-        sys.exit("The losses disagree.")
+    norm_gap = max(abs(ours["grad_norm"] / peer["grad_norm"] - 1) for ours, _, peer in both)
+    print(f"Largest difference: {gap:.1e} in the loss, {norm_gap:.1%} in the gradient's norm")
+    if gap > 0.02 or norm_gap > 0.05:
+        sys.exit("The two trainers disagree.")
 
 
 if __name__ == "__main__":

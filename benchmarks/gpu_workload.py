@@ -4,10 +4,23 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-LLAMA_3 = {"vocab_size": 128256, "num_key_value_heads": 8, "intermediate_size": 8192}
+LLAMA_3 = {
+    "vocab_size": 128256,
+    "num_key_value_heads": 8,
+    "intermediate_size": 8192,
+    "tie_word_embeddings": True,
+}
 SHAPES = {
     "1b": {**LLAMA_3, "hidden_size": 2048, "num_hidden_layers": 16, "num_attention_heads": 32},
     "3b": {**LLAMA_3, "hidden_size": 3072, "num_hidden_layers": 28, "num_attention_heads": 24},
+    "8b": {
+        **LLAMA_3,
+        "hidden_size": 4096,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "intermediate_size": 14336,
+        "tie_word_embeddings": False,
+    },
     "tiny": {
         "vocab_size": 512,
         "hidden_size": 32,
@@ -30,9 +43,9 @@ RANK_CORRELATION = [[1, -0.28, -0.14], [-0.28, 1, 0.56], [-0.14, 0.56, 1]]
 
 def make_model(shape: str, device: torch.device) -> torch.nn.Module:
     torch.manual_seed(0)
-    config = LlamaConfig(**SHAPES[shape], tie_word_embeddings=True, max_position_embeddings=MAX_LENGTH)
+    config = LlamaConfig(**SHAPES[shape], max_position_embeddings=MAX_LENGTH)
     with device:
-        return AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
 def make_rows(count: int, shape: str) -> list[dict]:

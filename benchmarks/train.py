@@ -3,7 +3,8 @@
     python benchmarks/train.py DATA_FOLDER
 
 DATA_FOLDER holds the public files named in train_data.py. Training time is the reference pass and the
-steps. Command time adds start-up, loading and saving, which do not grow with the data.
+steps after one short warm-up step. Command time adds that step, start-up, loading and saving, none of which
+grows with the data. A ratio is the median of its repeats, with their range.
 """
 
 import argparse
@@ -12,93 +13,32 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
-from collections import defaultdict
-from contextlib import suppress
-from dataclasses import dataclass
+from itertools import cycle
 from pathlib import Path
 from statistics import geometric_mean, median
 
-import psutil
 from train_data import FILES, write_sample
+from train_runs import TRAINERS, Result, run_ours, run_trl
 
-from bmc_platform import models
 from bmc_platform.training.cpu import ALLOCATOR_ENVIRONMENT
 
-BETA, LR = 0.05, 1e-6
 DELTAS = (1.5, 2, 2.5, 3, 3.5)
-# One pair at a time has the least padding, and the reference pass costs the same whenever it runs.
-TRL_BEST = {
-    "per_device_train_batch_size": 1,
-    "pad_to_multiple_of": None,
-    "gradient_checkpointing": False,
-    "precompute_ref_log_probs": True,
-}
-PEERS = {
-    "shipped": "TRL as shipped",
-    "best": "TRL at its best",
-    "borrowing": "TRL at its best, lent our matmul and allocator settings",
-}
+TOLERANCE = 1e-2
+GAINS = ("seconds", "command_seconds", "memory_gib")
+COLUMNS = "Data", "Trainer", "Pairs/s", "Peak GiB", "Our gain in training", "As a command", "Differs by"
+Runs = dict[str, list[Result]]
 
 
-@dataclass
-class Result:
-    seconds: float
-    losses: list[float]
-    grad_norms: list[float]
-    command_seconds: float
-    memory_gib: float  # of all the command's processes together
-    reference_seconds: float = 0.0
-
-
-def measure(command: list, log: Path, environment: dict[str, str]) -> tuple[str, float, float]:
-    """The command's output, its time, and the peak memory of its process tree."""
-    start, peak = time.perf_counter(), 0
-    with log.open("w") as errors, log.with_suffix(".out").open("w") as out:
-        process = psutil.Popen(
-            list(map(str, command)), stdout=out, stderr=errors, env=os.environ | environment
-        )
-        while process.poll() is None:
-            with suppress(psutil.Error):
-                usage = [member.memory_info() for member in (process, *process.children(recursive=True))]
-                peak = max(peak, sum(u.rss - u.shared for u in usage) + max(u.shared for u in usage))
-            with suppress(subprocess.TimeoutExpired, psutil.TimeoutExpired):
-                process.wait(0.25)
-    if process.returncode:
-        sys.exit(f"{command} failed:\n{log.read_text()[-3000:]}")
-    return log.with_suffix(".out").read_text(), time.perf_counter() - start, peak / 2**30
-
-
-def run_ours(args: argparse.Namespace, sample: Path, cache: Path, *flags: object) -> Result:
-    with tempfile.TemporaryDirectory() as scratch:
-        out = Path(scratch, "run")
-        command = [sys.executable, "-m", "bmc_platform", "train", "--json", "--no-shuffle", *flags]
-        command += ["--data", sample / "pairs.jsonl", "--model", args.model, "--out", out, "--cache", cache]
-        command += ["--batch-size", args.batch_size, "--beta", BETA, "--lr", LR, "--precision", "fp32"]
-        command += ["--schedule", "constant", "--warmup", 0, "--validation-share", 0, "--token-samples", 0]
-        environment = {"MLFLOW_TRACKING_URI": f"sqlite:///{sample.parent}/mlflow.db"}
-        text, *usage = measure(command, Path(scratch, "log"), environment)
-        steps = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
-    reference = json.loads(text)["reference_seconds"]
-    losses, norms, seconds = ([step[name] for step in steps] for name in ("loss", "grad_norm", "seconds"))
-    return Result(reference + sum(seconds), losses, norms, *usage, reference)
-
-
-def run_trl(args: argparse.Namespace, sample: Path, cache: Path, peer: str) -> Result:
-    # As shipped, TRL takes 8 pairs at a time and cuts them at 1,024 tokens, which would be other work.
-    config = {"per_device_train_batch_size": min(8, args.batch_size)} if peer == "shipped" else dict(TRL_BEST)
-    config["gradient_accumulation_steps"] = args.batch_size // config["per_device_train_batch_size"]
-    config |= {"beta": BETA, "learning_rate": LR, "max_length": None}
-    with tempfile.TemporaryDirectory() as out:
-        job = {"model": str(models.fetch(args.model)), "pairs": str(sample / "ids.jsonl"), "config": config}
-        job |= {"out": out, "cache": str(cache), "borrow_tuning": peer == "borrowing"}
-        Path(out, "job.json").write_text(json.dumps(job))
-        command = [sys.executable, Path(__file__).with_name("train_trl.py"), Path(out, "job.json")]
-        _, seconds, memory = measure(
-            command, Path(out, "log"), ALLOCATOR_ENVIRONMENT if job["borrow_tuning"] else {}
-        )
-        result = json.loads(Path(out, "result.json").read_text())
-    return Result(**result, command_seconds=seconds, memory_gib=memory)
+def run_in_turn(args: argparse.Namespace, sample: Path) -> Runs:
+    runs: Runs = {trainer: [] for trainer in ("ours", *args.peers)}
+    for repeat in range(args.repeats):
+        for trainer, results in runs.items():
+            common = args.model, args.batch_size, sample, sample / f"{trainer}-{repeat}"
+            if trainer == "ours":
+                results.append(run_ours(*common, "--method", "dpo"))
+            elif trainer != "shipped" or repeat < args.shipped_repeats:
+                results.append(run_trl(*common, trainer))
+    return runs
 
 
 def disagreement(ours: Result, peer: Result) -> float:
@@ -106,109 +46,97 @@ def disagreement(ours: Result, peer: Result) -> float:
     return max(abs(mine - theirs) / abs(theirs) for mine, theirs in pairs)
 
 
-def spread(values: list[float], unit: str = "×") -> str:
-    middle = f"{median(values):.2f}{unit}"
-    return f"{middle} ({min(values):.2f} to {max(values):.2f})" if len(values) > 1 else middle
+def spread(values: list[float], digits: int = 2) -> str:
+    middle, low, high = (f"{pick(values):.{digits}f}" for pick in (median, min, max))
+    return f"{middle}× ({low} to {high})" if len(values) > 1 else f"{middle}×"
 
 
-def ratios(runs: dict[str, list[Result]], peer: str, field: str) -> list[float]:
-    return [getattr(b, field) / getattr(a, field) for a, b in zip(runs["ours"], runs[peer], strict=True)]
+def ratios(runs: Runs, peer: str, field: str) -> list[float]:
+    return [getattr(b, field) / getattr(a, field) for a, b in zip(runs["ours"], cycle(runs[peer]))]
 
 
-def compare(args: argparse.Namespace, samples: dict[str, Path]) -> None:
-    print(
-        "| Data | Trainer | Pairs/s | Peak GiB | Our gain in training | As a command | Largest difference |"
-    )
-    print("| --- " * 7 + "|")
-    results = {}
-    for name, sample in samples.items():
-        runs = results[name] = defaultdict(list)
-        for repeat in range(args.repeats):
-            runs["ours"].append(run_ours(args, sample, sample / f"ours-{repeat}", "--method", "dpo"))
-            for peer in args.peers:
-                runs[peer].append(run_trl(args, sample, sample / f"{peer}-{repeat}", peer))
+def print_row(*cells: str) -> None:
+    print("|", " | ".join([*cells, *[""] * (len(COLUMNS) - len(cells))]), "|")
+
+
+def compare(args: argparse.Namespace, samples: list[Path]) -> None:
+    print_row(*COLUMNS)
+    print_row(*["---"] * len(COLUMNS))
+    results = []
+    for sample in samples:
+        results.append(runs := run_in_turn(args, sample))
         for trainer, own in runs.items():
             speed = median(args.steps * args.batch_size / run.seconds for run in own)
-            cells = [
-                name,
-                PEERS.get(trainer, "bmc train"),
-                f"{speed:.3f}",
-                f"{max(r.memory_gib for r in own):.1f}",
-            ]
+            memory = max(run.memory_gib for run in own)
             gap = max(map(disagreement, runs["ours"], own))
-            against = [spread(ratios(runs, trainer, field)) for field in ("seconds", "command_seconds")]
-            print("|", " | ".join(cells + ([""] * 3 if trainer == "ours" else [*against, f"{gap:.0e}"])), "|")
-            if gap > 1e-2:
+            against = [*(spread(ratios(runs, trainer, field)) for field in GAINS[:2]), f"{gap:.0e}"]
+            cells = sample.name, TRAINERS[trainer], f"{speed:.3f}", f"{memory:.1f}"
+            print_row(*cells, *(against if trainer != "ours" else []))
+            if gap > TOLERANCE:
                 sys.exit(f"The losses or gradient norms disagree: {runs['ours'][0]} and {own[0]}")
+    print()
     for peer in args.peers:
-        means = [
-            spread(
-                [
-                    geometric_mean(x)
-                    for x in zip(*(ratios(r, peer, field) for r in results.values()), strict=True)
-                ]
-            )
-            for field in ("seconds", "command_seconds", "memory_gib")
-        ]
+        by_repeat = (zip(*(ratios(runs, peer, field) for runs in results), strict=True) for field in GAINS)
+        training, command, memory = (spread(list(map(geometric_mean, gains))) for gains in by_repeat)
         print(
-            "\nGeometric mean over {}: {} in training, {} as a command, {} less memory.".format(
-                PEERS[peer], *means
-            )
+            f"Geometric mean over {TRAINERS[peer]}: {training} in training, {command} as a command. "
+            f"Its peak memory is {memory} ours."
         )
 
 
 def sweep(args: argparse.Namespace, sample: Path) -> None:
     """TRL has no δ, so its sweep is five DPO runs. Both trainers reuse their cached reference."""
-    ours, dpo, peer = [], [], []
-    for number, delta in enumerate(DELTAS):
-        ours.append(run_ours(args, sample, sample / "sweep", "--method", "dpo-bmc", "--delta", delta))
-        if number < args.bmc_repeats:
-            dpo.append(run_ours(args, sample, sample / "sweep", "--method", "dpo"))
-        peer.append(run_trl(args, sample, sample / "trl-sweep", "best"))
+    ours, peer, common = [], [], (args.model, args.batch_size, sample)
+    for delta in DELTAS:
+        ours.append(run_ours(*common, sample / "sweep", "--method", "dpo-bmc", "--delta", delta))
+        peer.append(run_trl(*common, sample / "trl-sweep", "best"))
     training, command = (
         sum(getattr(run, field) for run in peer) / sum(getattr(run, field) for run in ours)
-        for field in ("seconds", "command_seconds")
+        for field in GAINS[:2]
     )
-    print(f"\nFive values of δ on {sample.name}, over five runs of {PEERS['best']}: ", end="")
-    print(f"{training:.2f}× in training, {command:.2f}× as commands.")
-    if dpo:
-        costs = [
-            (a.seconds - a.reference_seconds) / (b.seconds - b.reference_seconds)
-            for a, b in zip(ours, dpo, strict=False)
-        ]
-        print(f"DPO-BMC's steps take {spread(costs)} as long as DPO's.")
+    # What a user gets who does not keep the data set on disk, or who leaves the reference live.
+    uncached = len(peer) * peer[0].reference_seconds + sum(sum(run.step_seconds[1:]) for run in peer)
+    print(
+        f"Five values of δ on {sample.name}, over five runs of {TRAINERS['best']}: {training:.2f}× in "
+        f"training, {command:.2f}× as commands. Without TRL's cache of the reference, "
+        f"{uncached / sum(run.seconds for run in ours):.2f}× in training."
+    )
+
+
+def compare_methods(args: argparse.Namespace, sample: Path) -> None:
+    script = Path(__file__).with_name("train_methods.py")
+    command = [sys.executable, script, args.model, sample / "all.arrow", str(args.turns)]
+    output = subprocess.check_output(command, env=os.environ | ALLOCATOR_ENVIRONMENT)
+    print(f"On {sample.name}, a DPO-BMC step takes {spread(json.loads(output), 3)} as long as a DPO step.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--files", nargs="*", choices=FILES, default=list(FILES))
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
-    parser.add_argument("--batch-size", type=int, choices=[1, 2, 4, 8, 16, 32, 64, 128], default=4)
-    parser.add_argument("--steps", type=int, default=2)
-    parser.add_argument("--repeats", type=int, default=1)
-    parser.add_argument(
-        "--sweep", nargs="*", choices=FILES, default=["hh_harmless"], help="files to sweep δ on"
-    )
-    parser.add_argument(
-        "--bmc-repeats", type=int, default=3, help="DPO runs to set beside the sweep's, up to 5"
-    )
+    add = parser.add_argument
+    add("data", type=Path)
+    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    add("--files", nargs="*", choices=FILES, default=list(FILES))
+    add("--peers", nargs="*", choices=list(TRAINERS)[1:], default=["shipped", "best"])
+    add("--batch-size", type=int, choices=[1, 2, 4, 8, 16, 32, 64, 128], default=4)
+    add("--steps", type=int, default=2, help="timed steps")
+    add("--repeats", type=int, default=2)
+    add("--shipped-repeats", type=int, default=1, help="of TRL as shipped, which is by far the slowest")
+    add("--sweep", nargs="*", choices=FILES, default=["hh_harmless"], help="files to sweep δ on")
+    add("--turns", type=int, default=9, help="of DPO-BMC against DPO, on the files of the sweep")
     args = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
     with tempfile.TemporaryDirectory() as scratch:
         samples = {name: Path(scratch, name) for name in [*args.files, *args.sweep]}
         for name, folder in samples.items():
             folder.mkdir()
-            write_sample(args.data, name, args.model, args.steps * args.batch_size, folder)
-        print(
-            f"{args.model}, float32, {os.cpu_count()} cores, {args.steps} steps of {args.batch_size} pairs\n"
-        )
+            write_sample(args.data, name, args.model, args.batch_size, args.steps * args.batch_size, folder)
+        print(f"{args.model}, float32, {os.cpu_count()} cores, {args.steps} × {args.batch_size} pairs\n")
         if args.files:
-            compare(args, {name: samples[name] for name in args.files})
+            compare(args, [samples[name] for name in args.files])
         for name in args.sweep:
+            compare_methods(args, samples[name])
             sweep(args, samples[name])
 
 

@@ -49,17 +49,17 @@ def write_lines(path: Path, rows: Iterable[dict]) -> Path:
     return path
 
 
-def write_sample(data: Path, name: str, model: str, count: int, folder: Path) -> None:
-    """`pairs.jsonl` and `ids.jsonl`: the pairs at `count` evenly spaced quantiles of length, shuffled."""
+def write_sample(data: Path, name: str, model: str, warm_up: int, count: int, folder: Path) -> None:
+    """`pairs.jsonl` and `ids.jsonl`: the shortest pairs, to warm up on, and then `count` pairs at evenly
+    spaced quantiles of length, shuffled."""
     file, convert = FILES[name]
     source = write_lines(folder / "all.jsonl", convert(data / file)) if convert else data / file
     settings = TokenSettings(data=str(source), model=model)
     prepare_pairs(settings, folder / "all.arrow", source="original", distance_split=None)
     rows = read_table(folder / "all.arrow").to_pylist()
     rows.sort(key=lambda row: sum(len(row[column]) for column in ID_COLUMNS))
-    sample = [
-        rows[int((rank + 0.5) * len(rows) / count)] for rank in np.random.default_rng(0).permutation(count)
-    ]
+    ranks = np.random.default_rng(0).permutation(count)
+    sample = rows[:warm_up] + [rows[int((rank + 0.5) * len(rows) / count)] for rank in ranks]
     write_lines(folder / "ids.jsonl", ({column: row[column] for column in ID_COLUMNS} for row in sample))
     by_row = {pair.row: pair for pair in read_pairs(settings, Tally())}
     # Each pair stands as its own bridged form, so that DPO and DPO-BMC are timed on the same tokens.

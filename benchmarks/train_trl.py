@@ -32,17 +32,18 @@ class Trainer(DPOTrainer):
 
 
 class Clock(TrainerCallback):
-    seconds = 0.0
+    def __init__(self):
+        self.seconds = []
 
     def on_step_begin(self, *args, **kwargs):
         self.start = time.perf_counter()
 
     def on_step_end(self, *args, **kwargs):
-        self.seconds += time.perf_counter() - self.start
+        self.seconds.append(time.perf_counter() - self.start)
 
 
 def main(job: dict) -> None:
-    if job["borrow_tuning"]:
+    if job["fastest_matmul"]:
         cpu.use_fastest_matmul()
     config = DPOConfig(
         output_dir=job["out"],
@@ -68,7 +69,8 @@ def main(job: dict) -> None:
     trainer.save_model()
     steps = [entry for entry in trainer.state.log_history if "loss" in entry]
     result = {
-        "seconds": trainer.reference_seconds + clock.seconds,
+        "reference_seconds": trainer.reference_seconds,
+        "step_seconds": clock.seconds,
         "losses": [entry["loss"] for entry in steps],
         "grad_norms": [entry["grad_norm"] for entry in steps],
     }
