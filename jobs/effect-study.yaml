@@ -1,8 +1,7 @@
 description: >-
   SFT, DPO, DPO-BC, DPO-MC and DPO-BMC over three seeds, on a synthetic counting task, with a tiny model
-  trained from scratch and an editor that corrects by rule. Run it with `python -m bmc_jobs.effect_study`,
-  which makes its inputs and serves its editor.
-hardware: Two CPU cores.
+  trained from scratch and an editor that corrects by rule.
+hardware: Two CPU cores. Start it with `python -m bmc_jobs.effect_study`, which makes its inputs.
 departures: >-
   The task, the model and the editor are toys. Batches are smaller and learning rates higher
   than the paper's.

@@ -24,7 +24,7 @@ def heading(column: dict[str, Any]) -> str:
 
 
 def interval_text(interval: list[float] | None, sign: str = "") -> str:
-    return f"[{interval[0]:{sign}.1f}, {interval[1]:{sign}.1f}]" if interval else ""
+    return f"[{interval[0]:{sign}z.1f}, {interval[1]:{sign}z.1f}]" if interval else ""
 
 
 def score_text(cell: Cell) -> str:
@@ -33,7 +33,7 @@ def score_text(cell: Cell) -> str:
 
 def difference_text(difference: Cell) -> str:
     spread = interval_text(difference["interval"], "+") or "(not tested)"
-    return f"{difference['points']:+.1f} {spread}" + " *" * bool(difference["significant"])
+    return f"{difference['points']:+z.1f} {spread}" + " *" * bool(difference["significant"])
 
 
 def direction(difference: Cell | None) -> str:

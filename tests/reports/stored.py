@@ -91,7 +91,7 @@ def training(path, method="dpo", *, steps=30, text="two", prompts=("Count.",), *
 def bridged(path, text="seven"):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("{}\n")
-    diff = [["same", "It is "], ["removed", "six"], ["added", text], ["same", "."]]
+    diff = [["same", "It is"], ["removed", " six"], ["added", f" {text}"], ["same", "."]]
     summary = {
         "rows": 10,
         "written": 9,

@@ -36,7 +36,7 @@ def test_a_job_with_everything_fills_every_section(whole):
     assert len(whole) == 10 and not absent(whole)
     assert re.search(r"gsm8k: .*dpo-bmc, .* scored above dpo by more than noise", words(whole["scores"]))
     assert "0.80 → 0.25" in words(whole["bridging"])
-    assert "<del>six</del><ins>two</ins>" in whole["bridging"]
+    assert "It is <del>six</del> <ins>two</ins>." in whole["bridging"]
     assert "dpo 0.54 72.2% 0.1 90 pairs, β = 0.1" in words(whole["held-out"])
     assert "Gold answer: gold" in words(whole["answers"])
     assert "dpo-bmc 2/2 0.40 2.5" in words(whole["splits"])
