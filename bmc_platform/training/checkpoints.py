@@ -62,7 +62,7 @@ def read(uri: str) -> Checkpoint:
     try:
         stored = dict(storage.read_json(storage.join(uri, RECORD)))
         storage.check_format(uri, stored.pop("format"), FORMAT)
-        return Checkpoint(**stored | {"uri": uri, "blueprint": Blueprint(**stored["blueprint"])})
+        return Checkpoint(uri, blueprint=Blueprint(**stored.pop("blueprint")), **stored)
     except (ValueError, TypeError, KeyError) as error:
         raise _damaged(uri, error) from None
 

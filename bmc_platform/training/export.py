@@ -18,13 +18,14 @@ GENERATION_CONFIG = "generation_config.json"
 LARGEST_FILE = "5GB"
 
 
+@torch.no_grad()
 def gather(weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """The whole tensors, in the first worker's RAM. Every worker calls this."""
     gathered = {}
     for name, weight in weights.items():
-        whole = weight.detach().full_tensor() if isinstance(weight, DTensor) else weight.detach()
+        whole = weight.full_tensor() if isinstance(weight, DTensor) else weight
         if ranks.rank() == 0:
-            gathered[name] = whole.cpu()
+            gathered[name] = whole.detach().cpu()
     return gathered
 
 

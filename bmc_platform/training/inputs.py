@@ -47,7 +47,7 @@ def prepare_data(settings: LoopSettings, scratch: Path) -> Prepared:
     edited = held_out & (source in ("bridged", "continued"))
     parts, validation_summary = [_flagged(table, held_out, edited)], None
     if is_separate:
-        validation, validation_summary = _tokenize(_separate(settings), scratch / "validation.arrow")
+        validation, validation_summary = _tokenize_separate(settings, scratch / "validation.arrow")
         parts.append(_flagged(_with_weights_of(table, validation), True, False))
     elif edited.any():
         others = set(range(1, summary["rows"] + 1)) - set(table["row"].filter(edited).to_pylist())
@@ -64,12 +64,15 @@ def prepare_data(settings: LoopSettings, scratch: Path) -> Prepared:
     return Prepared(data, summary, validation_summary)
 
 
-def _separate(settings: LoopSettings) -> LoopSettings:
-    """The settings that read the validation data whole."""
+def _tokenize_separate(settings: LoopSettings, path: Path) -> tuple[pa.Table, dict[str, Any]]:
+    """The validation data is read whole."""
     changes = dict.fromkeys(("exclude", "max_rows", "distance_split")) | {"split": settings.validation_split}
     if settings.validation_data:
         changes |= {"data": settings.validation_data, "subset": None, "revision": None}
-    return settings.model_copy(update=changes)
+    try:
+        return _tokenize(settings.model_copy(update=changes), path)
+    except UserError as error:
+        raise UserError(f"For validation: {error}".replace("--split", "--validation-split")) from None
 
 
 def _flagged(table: pa.Table, held_out: np.ndarray | bool, edited: np.ndarray | bool) -> pa.Table:

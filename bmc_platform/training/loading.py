@@ -40,8 +40,8 @@ class Loaded:
     def release_gathered(self) -> None:
         """FSDP keeps what a forward pass gathered until a backward pass, and would go on using it."""
         for module in self.model.modules():
-            if hasattr(module, "reshard"):
-                module.reshard()
+            if reshard := getattr(module, "reshard", None):
+                reshard()
 
 
 def load_policy(run: Run, data: Dataset, compute: Compute, report: Report) -> Loaded:

@@ -26,7 +26,7 @@ def file_of(prefix: str, rank: int) -> str:
 
 def write(file: IO[bytes], tensors: Mapping[str, torch.Tensor]) -> None:
     # Checksums would take longer than the writing, and torch does not check them in a mapped file.
-    with config.patch({"save.compute_crc32": False}):
+    with config.patch({"save.compute_crc32": False}):  # type: ignore[attr-defined]
         torch.save({name: local_part(tensor) for name, tensor in tensors.items()}, file)
 
 

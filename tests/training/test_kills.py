@@ -19,7 +19,7 @@ from tests.training.tracked import tracked_steps
 
 pytestmark = pytest.mark.slow
 BMC = str(Path(sys.executable).with_name("bmc"))
-STEPS = 120
+STEPS, EVERY = 90, 3
 
 
 def command(model, data, out, *more):
@@ -57,20 +57,21 @@ def saved_step(out):
 
 def freeze_workers(process, out, saving):
     """Let the run get further, then stop its workers in the middle of a save, or else of a step."""
-    goal, deadline = saved_step(out) + 2, time.monotonic() + 300
-    while time.monotonic() < deadline and process.poll() is None:
-        time.sleep(0.003)
+    # The worker that outlived the last kill may complete one more checkpoint, but not two.
+    goal, workers = saved_step(out) + 2 * EVERY, []
+    while process.poll() is None:
+        time.sleep(0.003 if workers else 0.03)
         if saved_step(out) < goal:
             continue
-        workers = [each for each in tree(process) if is_worker(each)]
+        workers = workers or [each for each in tree(process) if is_worker(each)]
         assert len(workers) == 2
         signal_each(workers, "suspend")
         while any(worker.status() != psutil.STATUS_STOPPED for worker in workers):
             time.sleep(0.001)
-        if (out / "checkpoints" / f"step-{saved_step(out) + 2:06d}").exists() == saving:
+        if (out / "checkpoints" / f"step-{saved_step(out) + EVERY:06d}").exists() == saving:
             return workers
         signal_each(workers, "resume")
-    pytest.fail("the run ended or stalled before it could be interrupted")
+    pytest.fail("the run ended before it could be interrupted")
 
 
 def is_worker(process):
@@ -82,7 +83,7 @@ def test_killed_workers_and_process_trees_end_with_the_unbroken_runs_weights(
     bmc, ray_cluster, tiny_model, pairs_file, tmp_path
 ):
     out, whole, log = tmp_path / "out", tmp_path / "whole", tmp_path / "log"
-    flags = ("--workers", 2, "--max-steps", STEPS, "--checkpoint-every", 2)
+    flags = ("--workers", 2, "--max-steps", STEPS, "--checkpoint-every", EVERY)
     assert bmc(*command(tiny_model, pairs_file, whole, *flags)[1:]).status == 0
     words = command(tiny_model, pairs_file, out, *flags)
 

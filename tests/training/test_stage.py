@@ -51,6 +51,7 @@ def test_mistakes_are_found_before_anything_is_written(bmc, tiny_model, pairs_fi
         "bmc bridge": {"--method": "dpo-bmc"},
         "holds out 0 of the 24": {"--validation-share": 0.001},
         "nothing is held out": {"--validate-every": 2},
+        "For validation: --validation-split": {"--validation-split": "test"},
         "is damaged": {"--reference": damaged},
         "another vocabulary": {"--reference": foreign},
         "--max-length 16": {
