@@ -115,9 +115,11 @@ def stays_busy(scale: float) -> bool:
 
 
 def stays_flat(scale: float) -> bool:
-    small, large = (measure(int(rows * scale), uneven=False) for rows in MEMORY_ROWS)
-    growth = large.peak_mib / small.peak_mib - 1
-    print(f"No latency: {small}\nNo latency: {large}")
+    runs = []
+    for rows in MEMORY_ROWS:
+        runs.append(measure(int(rows * scale), uneven=False))
+        print(f"No latency: {runs[-1]}", flush=True)
+    growth = runs[-1].peak_mib / runs[0].peak_mib - 1
     print(f"Memory: {growth:+.1%} for ten times the rows (target: under {MOST_GROWTH:+.0%})")
     return growth < MOST_GROWTH
 
