@@ -48,11 +48,14 @@ def choose_path(model: PackedModel, device: torch.device | str, longest: int) ->
         watcher.remove()
     if not own.isfinite().all():
         raise UserError(f"{name} gives non-finite log-probabilities. Check its weights, or use fp32.")
-    # The two sets of probes part only after their first prediction.
-    if _on_any_rank(bool((own[0] - changed[0]).abs() > LEAK_TOLERANCE), device):
-        raise UserError(f"{name} cannot be trained: it is not causal. Use a decoder-only language model.")
     rounded = torch.bfloat16 in dtypes or torch.is_autocast_enabled(torch.device(device).type)
     allowed = (BFLOAT16_TOLERANCE if rounded else TOLERANCE) * own.abs().mean()
+    # Other tokens change the shapes that experts multiply, and with them the rounding.
+    routed = any(part.endswith(".experts") for part, _ in model.named_modules())
+    influence = allowed if routed and rounded else LEAK_TOLERANCE
+    # The two sets of probes part only after their first prediction.
+    if _on_any_rank(bool((own[0] - changed[0]).abs() > influence), device):
+        raise UserError(f"{name} cannot be trained: it is not causal. Use a decoder-only language model.")
 
     def differs() -> bool:
         return not (_score(model, pairs, device) - own).abs().mean() <= allowed
@@ -69,9 +72,14 @@ def choose_path(model: PackedModel, device: torch.device | str, longest: int) ->
         if differs():
             return "packed, it gives other results than its own forward pass"
         fault = _unseen_fault(model.language_model.config.get_text_config(), calls, longest)
-        kept = slice(len(pairs[0].chosen) + 1, None)
-        leak = (_score(model, pairs, device) - _score(model, winner_changed, device))[kept].abs().max()
-        return fault or ("packed sequences would see each other" if leak > LEAK_TOLERANCE else None)
+        batch = pack(pairs).to(device)
+        packed, kept = model(batch), slice(len(pairs[0].chosen) + 1, None)
+        if (packed - _score(model, winner_changed, device))[kept].abs().max() > influence:
+            return "packed sequences would see each other"
+        # In bfloat16, wrong positions could pass for rounding.
+        if torch.equal(packed, model(replace(batch, position_ids=torch.zeros_like(batch.position_ids)))):
+            return "it ignores the positions that it is given"
+        return fault
 
     plain_head = type(model.language_model.get_output_embeddings()) is nn.Linear
     reason = _attempt(tree_fault) if plain_head else "its output head is not a plain linear layer"

@@ -44,6 +44,13 @@ FAMILIES = {
     "cohere": {**ATTENTION, "logit_scale": 0.5},
     "granite": {**ATTENTION, "logits_scaling": 3.0, "attention_multiplier": 0.5},
     "phi": {**ATTENTION},
+    "gemma3_text": {
+        **ATTENTION,
+        "head_dim": 8,
+        "sliding_window": 6,
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
+    "mixtral": {**ATTENTION, "num_local_experts": 4},
 }
 
 

@@ -50,7 +50,8 @@ def test_float32_matches_the_oracle(family):
     support.assert_matches_oracle("dpo-bmc", LossConfig(), policy, reference, support.make_rows())
 
 
-@pytest.mark.parametrize("family", support.FAMILIES)
+# Rounding can send a token to another expert, so a mixture need not stay near its oracle.
+@pytest.mark.parametrize("family", [family for family in support.FAMILIES if family != "mixtral"])
 def test_bfloat16_is_near_the_oracle(family):
     assert_near_oracle(support.make_model(family).cuda())
 

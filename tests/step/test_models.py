@@ -88,6 +88,22 @@ def test_a_window_that_attention_is_not_told_of_is_found_without_a_long_pair():
     assert "sliding window" in choose_path(PackedModel(model), "cpu", 60)
 
 
+def test_a_model_that_counts_its_own_positions_is_found_although_rounding_hides_the_error():
+    model = support.make_model(initializer_range=0.03).bfloat16()
+    rotary = model.model.rotary_emb.forward
+    model.model.rotary_emb.forward = lambda x, position_ids: rotary(x, torch.arange(x.shape[1])[None])
+    assert "ignores the positions" in choose_path(PackedModel(model), "cpu", 60)
+
+
+def test_experts_whose_rounding_follows_the_routing_are_not_taken_for_a_leak():
+    model = support.make_model("mixtral").bfloat16()
+    for layer in model.model.layers:
+        layer.mlp.experts.register_forward_hook(
+            lambda module, inputs, output: output * (1 + 2**-7 * int(inputs[1].sum() % 3))
+        )
+    checked("trees")(model)
+
+
 def test_a_model_that_reads_ahead_is_refused_by_name():
     model = PackedModel(support.make_model("bert", **support.ATTENTION))
     with pytest.raises(UserError, match=r"BertLMHeadModel.*not causal"):
