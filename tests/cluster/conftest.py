@@ -1,3 +1,4 @@
+import signal
 import subprocess
 
 import pytest
@@ -5,6 +6,14 @@ import pytest
 from tests.bridging import server as editor
 from tests.cluster import job, servers
 from tests.cluster.processes import BMC, clean_environment
+
+
+@pytest.fixture(scope="package", autouse=True)
+def servers_end_with_a_terminated_run():
+    """They have sessions of their own, so only their fixtures' teardown ends them."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGTERM, before)
 
 
 @pytest.fixture(scope="package")

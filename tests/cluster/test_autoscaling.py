@@ -61,10 +61,13 @@ def test_a_job_outlives_its_client_and_a_killed_node(bmc, cluster, user, service
         trainers = [node for node in cluster.workers() if "GPU" not in " ".join(node.cmdline())]
         assert len(trainers) == 2
         cluster.kill(trainers[0])
-    followed = bmc("logs", job_id, "--follow", "--json")
-    assert followed.json["status"] == bmc("status", job_id, "--json").json["status"] == "succeeded"
-    assert "add nodes for 2 workers with 2 CPUs" in followed.err and "Resuming after step" in followed.err
-    assert "Waiting" not in followed.err.partition("train: started")[0]  # an endpoint needs no node
+    # In this process it would take a Ctrl-C that is meant for pytest.
+    followed = subprocess.run([*BMC, "logs", job_id, "--follow"], capture_output=True, text=True)
+    log = followed.stderr
+    assert followed.returncode == 0 and "succeeded" in followed.stdout, log
+    assert bmc("status", job_id, "--json").json["status"] == "succeeded"
+    assert "add nodes for 2 workers with 2 CPUs" in log and "Resuming after step" in log
+    assert "Waiting" not in log.partition("train: started")[0]  # an endpoint needs no node
 
     job.assert_same(job.results(out), unbroken)
     job.assert_tracked_once(services, out)
