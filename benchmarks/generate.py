@@ -145,7 +145,8 @@ def spread(values: list[float], digits: int) -> str:
     return f"{median(values):.{digits}f}{ends}"
 
 
-def compare(args: argparse.Namespace, contest: Contest) -> None:
+def compare(args: argparse.Namespace, contest: Contest) -> bool:
+    """Print the rows of one contest, and say whether its sides agreed."""
     names, ours, theirs, same, rows, max_tokens = contest
     size = (args.rows or rows, args.max_tokens or max_tokens)
     our_start, peer_start = ours(args, 1, 1)[0], theirs(args, 1, 1, 1)[0]
@@ -171,8 +172,7 @@ def compare(args: argparse.Namespace, contest: Contest) -> None:
             spread([a / b for a, b in product(*pair)], 2) for pair in ((times, our_times), (net, our_net))
         ]
         print("|", " | ".join(cells), f"| {sum(equal[batch])} of {len(equal[batch])} |", flush=True)
-    if min(map(mean, equal.values())) < LEAST_AGREEMENT:
-        sys.exit("The two sides wrote different answers, so their times cannot be compared.")
+    return min(map(mean, equal.values())) >= LEAST_AGREEMENT
 
 
 def main() -> None:
@@ -192,8 +192,9 @@ def main() -> None:
     print("| --- | --- | --- | --- | --- | --- |")
     with tempfile.TemporaryDirectory() as args.scratch:
         our_eval(args, 1, 1)  # creates MLflow's tables, and warms the file cache for both sides
-        for name in [args.only] if args.only else CONTESTS:
-            compare(args, CONTESTS[name])
+        agreed = [compare(args, CONTESTS[name]) for name in ([args.only] if args.only else CONTESTS)]
+    if not all(agreed):
+        sys.exit("Two sides wrote different answers, so their times cannot be compared.")
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ def run(settings: ServeSettings, place: Place) -> None:
     pinned = {name: models.pin(reference) for name, reference in settings.named_models().items()}
     if settings.template:
         template_source(settings.template)
-    with listen(settings.host, settings.port) as listener:
+    with suppress(KeyboardInterrupt), listen(settings.host, settings.port) as listener:
         placement = _share(settings, place)
 
         from bmc_platform.serving.app import serving
@@ -37,9 +37,8 @@ def run(settings: ServeSettings, place: Place) -> None:
                 say(f"Serving {name} on {endpoint.engine}, with a context of {length:,} tokens.")
             say(f"Clients must send the key in {settings.api_key_env}." if api_key else "No key is needed.")
             say("Press Ctrl-C to stop.")
-            with suppress(KeyboardInterrupt):
-                print(endpoint.url, flush=True)
-                threading.Event().wait()
+            print(endpoint.url, flush=True)
+            threading.Event().wait()
 
 
 def _share(settings: ServeSettings, place: Place) -> Placement:

@@ -89,7 +89,8 @@ def test_chat_log_probabilities_are_the_models_own(chat, model, tokenizer):
     (score,) = chat(max_tokens=1, temperature=2, logprobs=True, top_logprobs=5).choices[0].logprobs.content
     expected = oracle.logprobs(model, chat_ids(tokenizer, QUESTION))[-1].topk(5)
     assert [top.logprob for top in score.top_logprobs] == pytest.approx(expected.values.tolist(), abs=1e-4)
-    assert [top.token for top in score.top_logprobs] == [tokenizer.decode([i]) for i in expected.indices]
+    spelt = [bytes(top.bytes).decode(errors="replace") for top in score.top_logprobs]
+    assert spelt == [tokenizer.decode([i]) for i in expected.indices]
 
 
 def test_streams_add_up_to_the_whole_answers(chat):

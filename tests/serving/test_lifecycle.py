@@ -22,6 +22,8 @@ from bmc_platform.serving.settings import ReplicaSettings
 from bmc_platform.settings import ResourceSettings
 from tests.serving.support import QUESTION, chat_ids, client_of, own_answer, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def placement(ray_cluster):
@@ -65,7 +67,6 @@ def test_a_bad_model_fails_alone_and_nothing_is_left(placement, tiny_model, tmp_
         ask(client_of(endpoint.url, endpoint.api_key))
 
 
-@pytest.mark.slow
 def test_requests_outlive_a_killed_worker_and_wake_a_released_one(placement, tiny_model):
     settings = ReplicaSettings(idle_seconds=1)
     with (
@@ -102,7 +103,6 @@ def test_requests_outlive_a_killed_worker_and_wake_a_released_one(placement, tin
                 ask(client, extra_headers=header)
 
 
-@pytest.mark.slow
 def test_the_command_serves_until_interrupted(tiny_model, model, tokenizer):
     command = [sys.executable, "-m", "bmc_platform", "serve", "--model", tiny_model, "--name", "tiny"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
@@ -124,7 +124,6 @@ def test_the_command_serves_until_interrupted(tiny_model, model, tokenizer):
     assert "Traceback" not in said
 
 
-@pytest.mark.slow
 def test_beside_a_rayservice_application(placement, tiny_model, monkeypatch):
     """`build_app` behind Serve's own proxy, and then `served` as on a cluster that is not ours."""
     from bmc_platform.pipeline import session
