@@ -2,8 +2,8 @@
 
     python benchmarks/prepare.py ultrafeedback.jsonl
 
-The source is any file of pairs, and its rows are repeated up to each size. We encode each distinct word
-once, so plain repeats would flatter us: in every copy, each word that only one row has is spelt anew.
+The source is any file of pairs. Its last turns are repeated up to each size, and every text gets its own
+number so that neither side can reuse a result.
 
 TRL is tried with one process and with one for each core, and the faster goes on to the larger sizes. On
 strings it applies no template, which we always do. Each measurement has a fresh process and an empty cache.
@@ -19,13 +19,11 @@ import resource
 import sys
 import tempfile
 import time
-from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from itertools import islice
+from itertools import cycle
 from pathlib import Path
-from string import ascii_lowercase
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -38,7 +36,6 @@ from bmc_platform.environment import stay_quiet
 MAX_LENGTH = 2048
 ROLES = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
 SHAPES = ("messages", "strings")
-NEW_SPELLING = "\0"
 Work = Callable[[], int]  # gives the number of pairs
 Side = Callable[[Path, str, Path], Work]
 
@@ -50,26 +47,11 @@ class Result(NamedTuple):
     peak_mib: float
 
 
-def marked_rows(source: str, most: int) -> list[dict[str, str]]:
-    """The source's last turns, with a mark after each word that no other row has."""
-    pairs = islice(read_pairs(SourceSettings(data=source), Tally()), most)
-    rows = [{part: getattr(pair, part)[-1]["content"] for part in ROLES} for pair in pairs]
-    rows_with = Counter(word for row in rows for word in set(" ".join(row.values()).split(" ")))
-    return [
-        {
-            part: " ".join(word + NEW_SPELLING * (rows_with[word] == 1) for word in text.split(" "))
-            for part, text in row.items()
-        }
-        for row in rows
-    ]
-
-
-def write_pairs(rows: list[dict[str, str]], count: int, shape: str, path: Path) -> None:
+def write_pairs(source: str, count: int, shape: str, path: Path) -> None:
+    pairs = cycle(read_pairs(SourceSettings(data=source), Tally()))
     with path.open("w") as file:
-        for number in range(count):
-            copy, index = divmod(number, len(rows))
-            ending = ascii_lowercase[copy % 26] + ascii_lowercase[copy // 26 % 26] if copy else ""
-            texts = {part: text.replace(NEW_SPELLING, ending) for part, text in rows[index].items()}
+        for number, pair in zip(range(count), pairs, strict=False):
+            texts = {part: f"{number}. {getattr(pair, part)[-1]['content']}" for part in ROLES}
             messages = {part: [{"role": ROLES[part], "content": text}] for part, text in texts.items()}
             print(json.dumps(texts if shape == "strings" else messages), file=file)
 
@@ -129,7 +111,6 @@ def main() -> None:
     arguments = parser.parse_args()
     stay_quiet()
     model, cores = str(models.fetch(arguments.model, weights=False)), os.cpu_count()
-    rows = marked_rows(arguments.source, max(arguments.sizes))
     print(f"{arguments.model}, {cores} cores\n")
     print(
         "| Shape | Rows | Side | Pairs out | Seconds | CPU seconds | Peak MiB | Speed against the best TRL |"
@@ -142,7 +123,7 @@ def main() -> None:
         }
         for size in sorted(arguments.sizes):
             with tempfile.TemporaryDirectory() as folder:
-                write_pairs(rows, size, shape, data := Path(folder) / "pairs.jsonl")
+                write_pairs(arguments.source, size, shape, data := Path(folder) / "pairs.jsonl")
                 sides = peers | {"bmc, with diffs": ours}
                 results = {name: measure_apart(side, data, model) for name, side in sides.items()}
             best_seconds, best = min((results[name].seconds, name) for name in peers)

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from bmc_platform.data.bulk import BulkEncoder
 from bmc_platform.data.framing import Frame
 from bmc_platform.data.records import Span
 from bmc_platform.data.rendering import encode
-from bmc_platform.data.words import WordEncoder
 
 # A text merges with at most one of these, so it can be encoded alone yet gets no leading-space marker.
 NEUTRAL_CONTEXTS = ("0", "\n", "")
@@ -18,7 +18,7 @@ def context_of(frame: Frame, before: str) -> str:
     return before[max([0, *(before.rfind(token) for token in frame.boundaries)]) :]
 
 
-def encode_pieces(encoder: WordEncoder, pieces: list[Piece]) -> list[list[int]]:
+def encode_pieces(encoder: BulkEncoder, pieces: list[Piece]) -> list[list[int]]:
     """Each text's ids as they are in the whole, unless its first token would swallow the context's last."""
     contexts = list(dict.fromkeys(context for context, _ in pieces))
     encoded = encoder.encode([context + text for context, text in pieces] + contexts)

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 from bmc_platform.data import diff
+from bmc_platform.data.bulk import BulkEncoder
 from bmc_platform.data.encoding import Piece, context_of, encode_pieces, token_weights
 from bmc_platform.data.framing import frame_of
 from bmc_platform.data.records import BadRow, Conversation, Message, Pair, Tally, Tools
 from bmc_platform.data.rendering import end_of_turn_ids, prompt_text, refuse_delimiters, reply_text
 from bmc_platform.data.settings import TokenSettings
 from bmc_platform.data.spelling import unrendered
-from bmc_platform.data.words import WordEncoder
 
 Source = Literal["original", "bridged", "continued", "weighted"]
 Record = TypeVar("Record", Pair, Conversation)
@@ -169,7 +169,7 @@ def _encoded(
     tokenizer: Any, records: Iterable[Record], pieces_of: Callable[[Record], list[Piece]], tally: Tally
 ) -> Iterator[tuple[Record, list[Piece], list[list[int]]]]:
     """Each record's pieces and their ids. The tokenizer works on one batch while Python renders the next."""
-    encoder = WordEncoder(tokenizer)
+    encoder = BulkEncoder(tokenizer)
 
     def batches() -> Iterator[list[tuple[Record, list[Piece]]]]:
         batch, size = [], 0

@@ -1,7 +1,6 @@
 """The one way from messages to text and ids, which training, generation and serving all use."""
 
 import json
-from collections.abc import Iterable
 from typing import Any
 
 from bmc_platform.data.framing import REASONING_TAGS, Frame, frame_of, render
@@ -22,10 +21,6 @@ def prompt_ids(tokenizer: Any, messages: list[Message], tools: Tools = None) -> 
 
 
 def encode(tokenizer: Any, texts: list[str]) -> list[list[int]]:
-    return list(each_encoded(tokenizer, texts))
-
-
-def each_encoded(tokenizer: Any, texts: list[str]) -> Iterable[list[int]]:
     """The ids of exactly these texts, with no token added. A batch uses every core."""
     if not tokenizer.is_fast:
         return tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
@@ -33,7 +28,7 @@ def each_encoded(tokenizer: Any, texts: list[str]) -> Iterable[list[int]]:
     if backend.truncation or backend.padding:  # left on by the tokenizer's file, or by an earlier call
         backend.no_truncation()
         backend.no_padding()
-    return (encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False))
+    return [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
 
 
 def end_of_turn_ids(tokenizer: Any) -> list[int]:
