@@ -147,5 +147,6 @@ async def _ask(messages: list[Message], ours_first: bool, client: Client) -> Ent
                 "retried": attempt > 0,
             }
     raise RequestRefused(
-        f"Neither m nor M was among the judge's likeliest tokens: {list(reply.top_logprobs)}."
+        f"Neither m nor M was among the judge's likeliest tokens: {list(reply.top_logprobs)}. "
+        "Use a stronger judge."
     )

@@ -54,7 +54,8 @@ def judge(
     rows, counts, protocol = judging.judge(asker, model, benchmark, answers)
     failed = sum(row["score"] is None for row in rows)
     check_failures(benchmark.name, failed, len(rows), "That counts both answers and judgments.")
-    summary = summarise(benchmark, answers, rows, seed) | counts | {"judge": model.name}
+    summary = summarise(benchmark, answers, rows, seed) | counts
+    summary["judge"] = model.name
     summary["protocol"] |= protocol
     return Result(benchmark.name, rows, summary)
 

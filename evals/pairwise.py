@@ -161,7 +161,10 @@ class PairwiseJudging:
         reply = await client.chat(messages, temperature=0.7, seed=0, max_tokens=self.max_tokens)
         if verdict := parse_verdict(reply.text):
             return {"judgment": reply.text, "verdict": verdict, "retried": True}
-        raise RequestRefused(f"The judge gave no verdict in three tries. It ended with {reply.text[-80:]!r}.")
+        cure = "Raise --judge-max-tokens" if reply.cut_off else "Use a stronger judge"
+        raise RequestRefused(
+            f"The judge gave no verdict in three tries, ending {reply.text[-80:]!r}. {cure}."
+        )
 
 
 def _conversation(item: Item) -> str:

@@ -49,6 +49,8 @@ def _unmarked_conclusion(response: str, question: str) -> tuple[str, bool] | Non
         if "=" in before or len(sentences(before)) == 1:  # otherwise the working has yet to come
             response = before
     parts = statements(response, question)
+    if parts and _breaks_off(parts[-1]):
+        return None
     for sentence in reversed(parts):
         if not re.search(r"\d", sentence):
             sentence = with_digits(sentence)
@@ -59,6 +61,15 @@ def _unmarked_conclusion(response: str, question: str) -> tuple[str, bool] | Non
             return parts[0], False
         return sentence, False
     return None
+
+
+def _breaks_off(sentence: str) -> bool:
+    """Whether the response ends within a calculation, or within a conclusion that has no number yet."""
+    if sentence.endswith((" =", " +", " -", " *", " /", " ×")):
+        return sentence.count("(") <= sentence.count(")")  # one in brackets only backs up what was said
+    return bool(
+        CONCLUSION.match(sentence) and sentence[-1].isalpha() and not re.search(r"\d", with_digits(sentence))
+    )
 
 
 def _answers_first(response: str) -> bool:

@@ -185,6 +185,8 @@ RIGHT = [
     ("It is 3/4/2020.", "3/4/2020"),
 ]
 WRONG = [
+    ("She earned 8 dollars, so her allowance is 1/2 * 8 =", "8"),
+    ("Sam grew 3 * 3 = 9 carrots.\nSo, Sandy and Sam grew", "9"),
     ("It is in 1969, on July 20.", "20"),
     ("The answer is less than 190.", "190"),
     ("The answer is 190 + x.", "190"),

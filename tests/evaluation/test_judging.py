@@ -74,7 +74,7 @@ def test_failed_judgments_are_retried_and_counted(judged, model):
 
 def test_past_the_limit_there_is_no_score_and_a_rerun_repeats_nothing(judged, model, tmp_path):
     with endpoint(lambda body: prefers_ours(body) if len(judge.requests) <= 31 else "Hm.") as judge:
-        with pytest.raises(StageError, match="3 of 40 failed, more than 5%, so there is no score"):
+        with pytest.raises(StageError, match=r"3 of 40 failed, .* no score.* stronger judge"):
             judged("arenahard", model, judge, concurrency=1)
         assert len(read_jsonl(tmp_path / "out/arenahard/responses.jsonl")) == 20  # for another judge
         judge.script, judge.requests = prefers_ours, []
