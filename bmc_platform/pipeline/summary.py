@@ -16,6 +16,7 @@ from bmc_platform.pipeline.graph import PICK
 from bmc_platform.pipeline.stages import STAGES, load
 from bmc_platform.stage import Summary
 
+MOST_RUNS_LISTED = 20
 COLOURS = {"done": "green", "reused": "cyan", "failed": "red", "skipped": "yellow"}
 
 
@@ -63,8 +64,13 @@ def _result(job: Summary) -> RenderableType:
             story = load(STAGES[stage["kind"]].describe)(stage["summary"])
             parts += [Text(stage["name"], "bold"), Padding(story, (0, 0, 1, 2), expand=False)]
         detail = stage["error"] or stage["summary"].get("winner") or stage["path"] or ""
-        table.add_row(Text(stage["name"]), Text(stage["status"], COLOURS[stage["status"]]), Text(detail))
-    parts += [table, ""]
+        if len(job["stages"]) <= MOST_RUNS_LISTED or stage["kind"] == PICK or stage["error"]:
+            table.add_row(Text(stage["name"]), Text(stage["status"], COLOURS[stage["status"]]), Text(detail))
+    parts += [table, ""] if table.row_count else []
+    if table.row_count < len(job["stages"]):
+        counts = Counter(stage["status"] for stage in job["stages"])
+        ended = ", ".join(f"{count} {status}" for status, count in counts.items())
+        parts += [Text(f"Runs: {ended}. The report and --json give each one's output."), ""]
     with suppress(UserError):  # raised when nothing has been scored
         settings = load("reports.settings:CompareSettings")(runs=[job["out"]])
         parts += [load("reports.summary:describe_compare")(load("reports.compare:run")(settings)), ""]
