@@ -77,6 +77,7 @@ def test_a_dry_run_names_what_would_be_sent_and_no_value(bmc, project, monkeypat
         (["--out", "runs/here"], "s3://bucket"),
         (["--out", OUT, "train.lrr=1"], "Did you mean 'lr'"),
         (["--out", OUT, "train.model=./gone"], "No model at"),
+        (["--out", OUT, "train.method=dpo-bmc"], "bmc bridge"),
         (["--out", OUT, "--secret", "NOT_SET"], "not set here"),
         (["--out", OUT], "--address"),
         (["--out", OUT, "--address", "localhost:6379"], "expected a URL"),
