@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 LOCAL_ROWS_PER_SHARD = 16
 LOCAL_OVERLAP = 8  # shards, which together are twice what the engine runs at once
 ENDPOINT_ROWS_PER_SHARD = 64
-MOST_ENDPOINT_OVERLAP = 64
+SPARE_ENDPOINT_SHARDS = 5  # they wait their turn, so that no slot waits for Ray
 
 
 @dataclass(frozen=True)
@@ -95,8 +95,7 @@ def _on_endpoint(
         spans,
         partial(EndpointWriter, model, settings, temperature),
         pool=(1, 1),
-        # A request that hangs holds its shard open, so there are more shards than requests in flight.
-        overlap=min(settings.concurrency + 2, MOST_ENDPOINT_OVERLAP),
+        overlap=settings.concurrency // ENDPOINT_ROWS_PER_SHARD + SPARE_ENDPOINT_SHARDS,
         # It only waits on the network, and it runs where the URL has just been seen to work.
         num_cpus=0,
         label_selector={"ray.io/node-id": ray.get_runtime_context().get_node_id()},

@@ -9,6 +9,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any, Protocol
 
 import pyarrow as pa
@@ -45,26 +46,38 @@ def from_block(block: pa.Table) -> list[Completion]:
 
 
 class Generate:
-    """The actor. Each call feeds one shard to the writer, and several calls overlap to keep it busy."""
+    """The actor. Each call feeds one shard to the writer, and several calls overlap to keep it busy.
+
+    A call gives back as many completions as it fed requests, from any shard, so a slow row holds up none.
+    """
 
     def __init__(self, uri: str, make_writer: Callable[[], Writer]) -> None:
         self._uri = uri
         self._writer = make_writer()
+        self._finished: queue.SimpleQueue[Future[Completion]] = queue.SimpleQueue()
+        # One call collects at a time, so each of the others stands for a whole shard of unfinished rows.
+        self._collecting = threading.Lock()
 
     def __call__(self, spans: pa.Table) -> Iterator[pa.Table]:
-        finished: queue.SimpleQueue[Future[Completion]] = queue.SimpleQueue()
-        waiting = 0
+        owed = 0
         for span in spans.to_pylist():
             for request in shards.read(self._uri, **span):
-                self._writer.submit(request).add_done_callback(finished.put)
-                waiting += 1
-        while waiting:
-            ready = [finished.get()]
-            if waiting > 1:
-                time.sleep(SECONDS_BETWEEN_BLOCKS)  # every block costs the scheduler, so gather a few rows
-            ready += [finished.get() for _ in range(finished.qsize())]
-            waiting -= len(ready)
-            yield as_block(future.result() for future in ready)
+                self._writer.submit(request).add_done_callback(self._finished.put)
+                owed += 1
+        with self._collecting:
+            while owed:
+                ready = self._gather(owed)
+                owed -= len(ready)
+                yield as_block(future.result() for future in ready)
+
+    def _gather(self, most: int) -> list[Future[Completion]]:
+        """The next to finish and those soon after it, since every block costs the scheduler."""
+        ready = [self._finished.get()]
+        deadline = time.monotonic() + SECONDS_BETWEEN_BLOCKS
+        with suppress(queue.Empty):
+            while len(ready) < most:
+                ready.append(self._finished.get(timeout=max(0, deadline - time.monotonic())))
+        return ready
 
 
 def of_spans(spans: list[shards.Span]) -> Dataset:
