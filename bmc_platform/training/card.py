@@ -18,7 +18,10 @@ def model_card(blueprint: Blueprint, history: list[Metrics], is_adapter: bool) -
     if models.is_hub_id(blueprint.base):
         header["base_model"] = blueprint.base.partition("@")[0]
     last = history[-1]
-    results = {"steps": last["step"], **{name: round(last[name], 4) for name in RESULTS if name in last}}
+    results = {
+        "steps": last["step"],
+        **{name: float(f"{last[name]:.4g}") for name in RESULTS if name in last},
+    }
     kind = "A LoRA adapter" if is_adapter else "A language model"
     lines = [
         "---",
