@@ -5,7 +5,7 @@
 The source is any file of pairs. Its last turns are repeated up to each size, and every text gets its own
 number so that neither side can reuse a result.
 
-TRL is tried with one process and with one for each core, and the faster goes on to the larger sizes. On
+TRL is tried with one process and with one for each core, until the single process has lost. On
 strings it applies no template, which we always do. Each measurement has a fresh process and an empty cache.
 It covers loading the tokenizer, reading the file and writing the tokens, but not imports. Peak memory
 leaves out TRL's worker processes.
@@ -35,6 +35,7 @@ from bmc_platform.environment import stay_quiet
 
 MAX_LENGTH = 2048
 ROLES = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
+ONE_PROCESS = "TRL, one process"
 SHAPES = ("messages", "strings")
 Work = Callable[[], int]  # gives the number of pairs
 Side = Callable[[Path, str, Path], Work]
@@ -118,7 +119,7 @@ def main() -> None:
     print("| --- | --- | --- | --- | --- | --- | --- | --- |")
     for shape in arguments.shapes:
         peers: dict[str, Side] = {
-            "TRL, one process": partial(trl, None),
+            ONE_PROCESS: partial(trl, None),
             f"TRL, {cores} processes": partial(trl, cores),
         }
         for size in sorted(arguments.sizes):
@@ -130,7 +131,8 @@ def main() -> None:
             for name, (pairs, seconds, cpu_seconds, peak) in results.items():
                 figures = f"{seconds:.1f} | {cpu_seconds:.1f} | {peak:.0f} | {best_seconds / seconds:.2f}"
                 print(f"| {shape} | {size:,} | {name} | {pairs:,} | {figures} |", flush=True)
-            peers = {best: peers[best]}
+            if best != ONE_PROCESS:  # more rows only favour more processes
+                peers.pop(ONE_PROCESS, None)
 
 
 if __name__ == "__main__":
