@@ -12,6 +12,7 @@ from bmc_platform.data.summary import diff_text, printable
 
 Summary = dict[str, Any]
 LONGEST_PROMPT = 200
+MOST_RUNS = 13
 RUN_ENDS = 100  # characters shown at each end of a long run of a diff
 
 
@@ -47,10 +48,11 @@ def describe_estimate(summary: Summary) -> RenderableType:
 
 
 def _around_changes(diff: list[list[str]]) -> list[list[str]]:
-    return [
+    shown = [
         [operation, f"{text[:RUN_ENDS]} […] {text[-RUN_ENDS:]}" if len(text) > 3 * RUN_ENDS else text]
-        for operation, text in diff
+        for operation, text in diff[:MOST_RUNS]
     ]
+    return [*shown, ["same", " […]"]] if diff[MOST_RUNS:] else shown
 
 
 def _result(summary: Summary, label: str, *more: tuple[str, str]) -> RenderableType:
