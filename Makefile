@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-slow lint check-vllm docs
+.PHONY: install demo test test-slow lint check-vllm docs bench
 
 install: $(INSTALLED)
 
@@ -33,3 +33,11 @@ check-vllm: install
 
 docs: install
 	$(BIN)/python -m bmc_platform.cli.reference > docs/settings.md
+
+# DATA is a folder of public data sets: see docs/speed.md.
+bench: install
+	$(BIN)/python benchmarks/train.py $(DATA)
+	$(BIN)/python benchmarks/prepare.py $(DATA)/preferences/ultrafeedback_flat.jsonl
+	$(BIN)/python benchmarks/generate.py $(DATA)
+	$(BIN)/python benchmarks/commands.py $(DATA)
+	$(BIN)/python -m benchmarks.endpoint
