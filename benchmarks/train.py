@@ -5,6 +5,8 @@
 DATA_FOLDER holds the public files named in train_data.py. Training time is the reference pass and the
 steps after one short warm-up step. Command time adds that step, start-up, loading and saving, none of which
 grows with the data. A ratio is the median of its repeats, with their range.
+
+On two cores it takes 23 minutes. TRL with eager attention needs 22 GiB of memory on the longest pairs.
 """
 
 import argparse
@@ -31,13 +33,14 @@ Runs = dict[str, list[Result]]
 
 def run_in_turn(args: argparse.Namespace, sample: Path) -> Runs:
     runs: Runs = {trainer: [] for trainer in ("ours", *args.peers)}
+    common = args.model, args.batch_size, sample
     for repeat in range(args.repeats):
-        for trainer, results in runs.items():
-            common = args.model, args.batch_size, sample, sample / f"{trainer}-{repeat}"
-            if trainer == "ours":
-                results.append(run_ours(*common, "--method", "dpo"))
-            elif trainer != "shipped" or repeat < args.shipped_repeats:
-                results.append(run_trl(*common, trainer))
+        runs["ours"].append(run_ours(*common, sample / f"ours-{repeat}", "--method", "dpo"))
+        for peer in args.peers if repeat < args.peer_repeats else []:
+            # Which attention is faster depends on the lengths and on the processor.
+            kinds = ["sdpa"] if peer == "shipped" else ["sdpa", "eager"]
+            tries = [run_trl(*common, sample / f"{peer}-{kind}-{repeat}", peer, kind) for kind in kinds]
+            runs[peer].append(min(tries, key=lambda run: run.seconds))
     return runs
 
 
@@ -65,6 +68,7 @@ def compare(args: argparse.Namespace, samples: list[Path]) -> None:
     results = []
     for sample in samples:
         results.append(runs := run_in_turn(args, sample))
+        print(sample.name, runs, file=sys.stderr)  # every step's time, loss and gradient norm
         for trainer, own in runs.items():
             speed = median(args.steps * args.batch_size / run.seconds for run in own)
             memory = max(run.memory_gib for run in own)
@@ -89,7 +93,7 @@ def sweep(args: argparse.Namespace, sample: Path) -> None:
     ours, peer, common = [], [], (args.model, args.batch_size, sample)
     for delta in DELTAS:
         ours.append(run_ours(*common, sample / "sweep", "--method", "dpo-bmc", "--delta", delta))
-        peer.append(run_trl(*common, sample / "trl-sweep", "best"))
+        peer.append(run_trl(*common, sample / "trl-sweep", "best", "eager"))
     training, command = (
         sum(getattr(run, field) for run in peer) / sum(getattr(run, field) for run in ours)
         for field in GAINS[:2]
@@ -119,10 +123,10 @@ def main() -> None:
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     add("--files", nargs="*", choices=FILES, default=list(FILES))
     add("--peers", nargs="*", choices=list(TRAINERS)[1:], default=["shipped", "best"])
-    add("--batch-size", type=int, choices=[1, 2, 4, 8, 16, 32, 64, 128], default=4)
+    add("--batch-size", type=int, choices=[1, 2, 3, 4, 8, 16, 32, 64, 128], default=3)
     add("--steps", type=int, default=2, help="timed steps")
     add("--repeats", type=int, default=2)
-    add("--shipped-repeats", type=int, default=1, help="of TRL as shipped, which is by far the slowest")
+    add("--peer-repeats", type=int, default=1, help="of TRL, which takes most of the time")
     add("--sweep", nargs="*", choices=FILES, default=["hh_harmless"], help="files to sweep δ on")
     add("--turns", type=int, default=9, help="of DPO-BMC against DPO, on the files of the sweep")
     args = parser.parse_args()

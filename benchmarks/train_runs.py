@@ -39,6 +39,7 @@ class Result:
     grad_norms: list[float]
     command_seconds: float
     memory_gib: float  # of all the command's processes together
+    attention: str = ""
 
     @property
     def seconds(self) -> float:
@@ -49,10 +50,11 @@ class Result:
 def run_ours(model: str, batch_size: int, sample: Path, cache: Path, *flags: object) -> Result:
     with tempfile.TemporaryDirectory() as scratch:
         out = Path(scratch, "run")
-        command = [sys.executable, "-m", "bmc_platform", "train", "--json", "--no-shuffle", *flags]
+        command = [sys.executable, "-m", "bmc_platform", "train", "--json", "--no-shuffle"]
         command += ["--data", sample / "pairs.jsonl", "--model", model, "--out", out, "--cache", cache]
         command += ["--batch-size", batch_size, "--beta", BETA, "--lr", LR, "--precision", "fp32"]
         command += ["--schedule", "constant", "--warmup", 0, "--validation-share", 0, "--token-samples", 0]
+        command += flags
         environment = {"MLFLOW_TRACKING_URI": f"sqlite:///{sample.parent}/mlflow.db"}
         text, *usage = _measure(command, Path(scratch, "log"), environment)
         steps = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
@@ -60,20 +62,20 @@ def run_ours(model: str, batch_size: int, sample: Path, cache: Path, *flags: obj
     return Result(json.loads(text)["reference_seconds"], *curves, *usage)
 
 
-def run_trl(model: str, batch_size: int, sample: Path, cache: Path, peer: str) -> Result:
+def run_trl(model: str, batch_size: int, sample: Path, cache: Path, peer: str, attention: str) -> Result:
     # As shipped, TRL takes 8 pairs at a time and cuts them at 1,024 tokens, which would be other work.
     config = {"per_device_train_batch_size": min(8, batch_size)} if peer == "shipped" else dict(TRL_TUNED)
     config["gradient_accumulation_steps"] = batch_size // config["per_device_train_batch_size"]
     config |= {"beta": BETA, "learning_rate": LR, "max_length": None}
     with tempfile.TemporaryDirectory() as out:
         job = {"model": str(models.fetch(model)), "pairs": str(sample / "ids.jsonl"), "config": config}
-        job |= {"out": out, "cache": str(cache), "fastest_matmul": peer == "best"}
+        job |= {"out": out, "cache": str(cache), "fastest_matmul": peer == "best", "attention": attention}
         Path(out, "job.json").write_text(json.dumps(job))
         command = [sys.executable, Path(__file__).with_name("train_trl.py"), Path(out, "job.json")]
         environment = ALLOCATOR_ENVIRONMENT if peer == "best" else {}
         _, seconds, memory = _measure(command, Path(out, "log"), environment)
         result = json.loads(Path(out, "result.json").read_text())
-    return Result(**result, command_seconds=seconds, memory_gib=memory)
+    return Result(**result, command_seconds=seconds, memory_gib=memory, attention=attention)
 
 
 def _measure(command: list, log: Path, environment: dict[str, str]) -> tuple[str, float, float]:

@@ -8,6 +8,7 @@ It writes its losses, gradient norms and times to `result.json` in the job's out
 import json
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -57,14 +58,17 @@ def main(job: dict) -> None:
         report_to="none",
         **job["config"],
     )
-    model = AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32)
+    load = partial(
+        AutoModelForCausalLM.from_pretrained,
+        job["model"],
+        dtype=torch.float32,
+        attn_implementation=job["attention"],
+    )
     # A data set on disk lets later runs of a sweep reuse TRL's own cache of the reference.
     pairs = Dataset.from_json(job["pairs"], cache_dir=job["cache"])
     clock = Clock()
-    reference = None
-    if not config.precompute_ref_log_probs:
-        reference = AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32)
-    trainer = Trainer(model, reference, args=config, train_dataset=pairs, callbacks=[clock])
+    reference = None if config.precompute_ref_log_probs else load()
+    trainer = Trainer(load(), reference, args=config, train_dataset=pairs, callbacks=[clock])
     trainer.train()
     trainer.save_model()
     steps = [entry for entry in trainer.state.log_history if "loss" in entry]
