@@ -36,7 +36,7 @@ docs: install
 
 # DATA is a folder of public data sets: see docs/speed.md.
 bench: install
-	$(BIN)/python benchmarks/train.py $(DATA)
+	$(BIN)/python benchmarks/train.py $(DATA)/preferences
 	$(BIN)/python benchmarks/prepare.py $(DATA)/preferences/ultrafeedback_flat.jsonl
 	$(BIN)/python benchmarks/generate.py $(DATA)
 	$(BIN)/python benchmarks/commands.py $(DATA)

@@ -50,7 +50,9 @@ def main() -> None:
         answers = ({"index": index, "response": f"The answer is {index}."} for index in range(1319))
         Path(folder, "answers.jsonl").write_text("\n".join(map(json.dumps, answers)))
         timed("run quickstart", [BMC, "run", "quickstart"], folder, 1)
-        (trained,) = Path(folder).glob("runs/quickstart/stages/train-*")
+        (bridged,) = Path(folder).glob("runs/quickstart/stages/bridge-*.jsonl")
+        train = ["--data", str(bridged), "--model", MODEL, "--max-steps", "2", "--checkpoint-every", "1"]
+        timed("train, two steps with checkpoints", [BMC, "train", *train, "--out", "trained"], folder, 1)
         paper = [f"{name}={URL}" for name in ("endpoint", "judge_endpoint")]
         commands = {
             "--help": ["--help"],
@@ -64,7 +66,7 @@ def main() -> None:
                 *("eval", "--benchmark", "gsm8k", "--responses", "answers.jsonl"),
                 *("--data-dir", benchmarks, "--out", "OUT"),
             ],
-            "export": ["export", trained, "--out", "OUT"],
+            "export": ["export", "trained", "--out", "OUT"],
             "compare": ["compare", "runs/quickstart"],
             "report": ["report", "runs/quickstart"],
         }
