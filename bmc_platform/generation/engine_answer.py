@@ -1,10 +1,9 @@
 """One request while it is being answered: its tokens, its drafts and how the next token is chosen."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
-from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers.generation.candidate_generator import PromptLookupCandidateGenerator
 
-from bmc_platform.generation.engine_attention import BLOCK, Piece
+from bmc_platform.generation.engine_attention import Piece
 from bmc_platform.generation.engine_text import TextStream
 from bmc_platform.generation.engine_types import FinishReason, OnText, Request, Result, Score
 
@@ -33,14 +32,9 @@ class Answer:
         self.ids = list(request.prompt_ids)
         self.prompt_length = len(self.ids)
         self.limit = min(self.prompt_length + request.max_tokens, context)
-        # Each holds one token more than its block: that token's score comes from the block, and
-        # the prompt's last token is then never shared, so there is always one left to compute.
-        self.chunks = [self.ids[at : at + BLOCK + 1] for at in range(0, len(self.ids) - BLOCK, BLOCK)]
-        self.blocks: list[int] = []
-        self.cached = 0  # tokens that are in the cache, or will be after the pass being planned
-        self.state: dict[str, Any] = {}  # the model's own cache, where sequences cannot share a pass
+        self.failed = False
+        self.own_cache: dict[str, Any] = {}  # where sequences cannot share a pass
         self.prompt_scores: list[Score] = []
-        self._shared_scores: tuple[list[Score], int] = ([], 0)
         self._scores: list[Score] = []
         self._scores_sent = 0
         self._text = TextStream(tokenizer, self.ids, request.stop)
@@ -56,28 +50,25 @@ class Answer:
     def scoring_prompt(self) -> bool:
         return self.request.prompt_logprobs is not None and len(self.ids) == self.prompt_length
 
-    def blocks_in_common(self, other: "Answer") -> int:
-        if self.scoring_prompt and self.request.prompt_logprobs != other.request.prompt_logprobs:
-            return 0
-        equal = sum(takewhile(bool, map(list.__eq__, self.chunks, other.chunks)))
-        return min(equal, other.cached // BLOCK)
+    def borrow_scores(self, others: Iterable["Answer"], tokens: int) -> None:
+        """Take the scores of the prompt's first `tokens` from an answer that begins with the same."""
+        for other in others:
+            alike = other.request.prompt_logprobs == self.request.prompt_logprobs
+            if (
+                alike
+                and 0 < tokens <= len(other.prompt_scores) + 1
+                and other.ids[:tokens] == self.ids[:tokens]
+            ):
+                self.prompt_scores = other.prompt_scores[: tokens - 1]
+                return
 
-    def start_from(self, other: "Answer", blocks: int) -> None:
-        self.blocks, self.cached, self.state = other.blocks[:blocks], blocks * BLOCK, {}
-        if self.scoring_prompt:
-            # The other's scores may come from the same pass as ours, so they are copied after it.
-            self._shared_scores, self.prompt_scores = (other.prompt_scores, self.cached), []
+    def piece(self, start: int, end: int, blocks: list[int], draft: Sequence[int] = ()) -> Piece:
+        logits = end - start if self.scoring_prompt else (end == len(self.ids)) + len(draft)
+        return Piece([*self.ids[start:end], *draft], start, blocks, logits)
 
-    def next_piece(self, most_tokens: int, free_guesses: int | None) -> Piece:
-        """What is not cached yet, then a draft, unless `free_guesses` is None."""
-        ids = self.ids[self.cached : self.cached + most_tokens]
-        caught_up = self.cached + len(ids) == len(self.ids)
-        drafting = caught_up and len(self.ids) > self.prompt_length
-        draft = self._draft(free_guesses) if drafting and free_guesses is not None else []
-        logits = len(ids) if self.scoring_prompt else caught_up + len(draft)
-        return Piece(ids + draft, self.cached, self.blocks, logits)
-
-    def _draft(self, free_guesses: int) -> list[int]:
+    def draft(self, free_guesses: int) -> list[int]:
+        if len(self.ids) == self.prompt_length:
+            return []
         if not self._guess:
             candidates, _ = self._lookup.get_candidates(torch.from_numpy(np.array([self.ids])))
             self._guess = candidates[0, len(self.ids) :].tolist()
@@ -87,14 +78,11 @@ class Answer:
 
     def advance(self, piece: Piece, logits: Tensor) -> None:
         """Take the model's output for `piece`. A draft token stands only if it is the one we then choose."""
-        draft = piece.ids[len(self.ids) - piece.start :]
+        draft, end = piece.ids[len(self.ids) - piece.start :], piece.start + len(piece.ids)
         if self.scoring_prompt:
-            source, count = self._shared_scores
-            self._shared_scores = ([], 0)
-            following = self.ids[piece.start + 1 : piece.end + 1]
-            self.prompt_scores += source[:count]
-            self.prompt_scores += _scores(logits, following, self.request.prompt_logprobs or 0)
-        if piece.end < len(self.ids):
+            following = self.ids[piece.start + 1 : end + 1]
+            self.prompt_scores[piece.start :] = _scores(logits, following, self.request.prompt_logprobs or 0)
+        if end < len(self.ids):
             return
         if len(self.ids) == self.limit:
             self._finish("length")
@@ -111,7 +99,6 @@ class Answer:
         self._send(final=False)
 
     def _append(self, token: int, logits: Tensor) -> None:
-        self.cached = len(self.ids)
         self.ids.append(token)
         self._counts[token] += 1
         if self._guess[:1] == [token]:
@@ -149,7 +136,12 @@ class Answer:
             Result(self._text.text, reason, self.prompt_length, tokens, self._scores, self.prompt_scores)
         )
 
+    def fit_in(self, room: int) -> None:
+        if len(self.ids) > room:
+            self.fail("too_long", f"Memory holds only {room} tokens of context. Shorten the request.")
+
     def fail(self, reason: FinishReason, why: str) -> None:
+        self.failed = True
         self._resolve(Result("", reason, self.prompt_length, error=why))
 
     def _resolve(self, result: Result) -> None:

@@ -1,5 +1,7 @@
 """A transformers model, loaded for generation: many sequences in one pass where that is exact."""
 
+import logging
+import math
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,28 +13,30 @@ from transformers import AutoModelForCausalLM
 
 from bmc_platform.errors import UserError
 from bmc_platform.generation import engine_attention
-from bmc_platform.generation.engine_attention import BLOCK, SHORT, Batch, Cache, Piece
+from bmc_platform.generation.engine_attention import BLOCK, SHORT, Batch, Piece
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+Shape = tuple[int, int, int]  # of a cache: layers, key-value heads and their width
+logger = logging.getLogger(__name__)
 
 
-def load(folder: Path, device: torch.device, precision: str | None) -> Any:
-    fast_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+def load(folder: Path, device: str | None, precision: str | None) -> Any:
+    place = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    fast_bf16 = place.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     dtype = DTYPES[precision or ("bf16" if fast_bf16 else "fp32")]
     model, report = AutoModelForCausalLM.from_pretrained(
         folder, dtype=dtype, trust_remote_code=False, output_loading_info=True
     )
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
         raise UserError(f"The checkpoint lacks {missing[0]}, so it is not a whole language model.")
-    return model.to(device).eval().requires_grad_(False)
+    return model.to(place).eval().requires_grad_(False)
 
 
-def forward_together(model: Any, pieces: list[Piece], cache: Cache) -> list[Tensor]:
+def forward_together(model: Any, batch: Batch) -> list[Tensor]:
     """The logits that each piece asks for, from one pass."""
-    batch = Batch(pieces, cache, model.device)
     ids: list[int] = []
     wanted: list[int] = []
-    for piece in pieces:
+    for piece in batch.pieces:
         ids += piece.ids
         wanted += range(len(ids) - piece.logits, len(ids))
     logits = model(
@@ -42,7 +46,7 @@ def forward_together(model: Any, pieces: list[Piece], cache: Cache) -> list[Tens
         use_cache=False,
         paged_batch=batch,
     ).logits[0, : len(wanted)]
-    return list(logits.cpu().float().split([piece.logits for piece in pieces]))
+    return list(logits.cpu().float().split([piece.logits for piece in batch.pieces]))
 
 
 def forward_alone(model: Any, piece: Piece, state: dict[str, Any]) -> Tensor:
@@ -53,42 +57,52 @@ def forward_alone(model: Any, piece: Piece, state: dict[str, Any]) -> Tensor:
     return output.logits[0, -piece.logits :].cpu().float()
 
 
-@torch.inference_mode()
-def enable_batching(model: Any, most_tokens: int) -> Cache | str:
-    """Switch the model to paged attention and give its cache, or leave it as it is and say why."""
-    config = model.config.get_text_config()
-    kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-    if kinds:
-        return f"it has {', '.join(sorted(kinds))} layers"
-    if "longrope" in str(getattr(config, "rope_parameters", "")):
-        return "its position encoding follows the longest sequence of a batch"
-    if not model.is_backend_compatible():
-        return "it does not use transformers' attention interface"
-
-    length = SHORT + 3
-    texts = torch.randint(config.vocab_size, (2, length), generator=torch.Generator().manual_seed(0))
-    expected = model(input_ids=texts.to(model.device), use_cache=False).logits[:, -2:].cpu().float()
-    own_attention, cache = model.config._attn_implementation, Cache(blocks=2)
-    model.set_attn_implementation(engine_attention.NAME)
+def enable_batching(model: Any) -> Shape | None:
+    """Switch the model to paged attention and give its cache's shape, or leave it as it is and log why."""
+    own_attention = model.config._attn_implementation
     try:
-        for start, end in ((0, length - 2), (length - 2, length)):
-            pieces = [Piece(text[start:end], start, [row], 2) for row, text in enumerate(texts.tolist())]
-            logits = torch.stack(forward_together(model, pieces, cache))
-        if (logits - expected).norm() > (1e-3 if model.dtype == torch.float32 else 0.15) * expected.norm():
-            raise NotImplementedError("its logits change when sequences share a pass")
+        shape = _try_batching(model)
     except Exception as error:  # an architecture can break an assumption of ours in any way
         model.set_attn_implementation(own_attention)
-        return str(error)
+        logger.warning("The model at %s runs one sequence at a time: %s.", model.name_or_path, error)
+        return None
     _prepack_weights(model)
-    affordable = _cache_bytes(model.device) // cache.bytes_per_block
-    return Cache(blocks=min(affordable, most_tokens // BLOCK + 1))
+    return shape
 
 
-def _cache_bytes(device: torch.device) -> int:
+@torch.inference_mode()
+def _try_batching(model: Any) -> Shape:
+    config = model.config.get_text_config()
+    if kinds := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        raise NotImplementedError(f"it has {', '.join(sorted(kinds))} layers")
+    if "longrope" in str(getattr(config, "rope_parameters", "")):
+        raise NotImplementedError("its position encoding follows the longest sequence of a batch")
+    if not model.is_backend_compatible():
+        raise NotImplementedError("it does not use transformers' attention interface")
+
+    texts = torch.randint(config.vocab_size, (2, SHORT + 3), generator=torch.Generator().manual_seed(0))
+    own = model(input_ids=texts.to(model.device), use_cache=True)
+    expected, layers = own.logits[:, -2:].cpu().float(), config.num_hidden_layers
+    heads = {part.shape[1::2] for layer in own.past_key_values.layers for part in (layer.keys, layer.values)}
+    if len(heads) > 1:
+        raise NotImplementedError("its keys and values are not all of one shape")
+    groups, width = heads.pop()
+    cache = torch.empty(layers, 2, len(texts), BLOCK, groups, width, dtype=model.dtype, device=model.device)
+    model.set_attn_implementation(engine_attention.NAME)
+    for start, end in ((0, SHORT + 1), (SHORT + 1, None)):
+        pieces = [Piece(text[start:end], start, [row], 2) for row, text in enumerate(texts.tolist())]
+        logits = torch.stack(forward_together(model, Batch(pieces, cache.__getitem__, 1, model.device)))
+    if (logits - expected).norm() > (1e-3 if model.dtype == torch.float32 else 0.15) * expected.norm():
+        raise NotImplementedError("its logits change when sequences share a pass")
+    return layers, groups, width
+
+
+def affordable_tokens(model: Any, shape: Shape) -> int:
     # Main memory is shared with other workers, and is only taken as blocks are first written.
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0] // 2
-    return psutil.virtual_memory().available // 3
+    on_gpu = model.device.type == "cuda"
+    room = torch.cuda.mem_get_info(model.device)[0] // 2 if on_gpu else psutil.virtual_memory().available // 3
+    numbers = min(room // model.dtype.itemsize, 2**35)  # attention indexes rows of them in 32 bits
+    return numbers // (2 * math.prod(shape))
 
 
 def _prepack_weights(model: Any) -> None:

@@ -21,6 +21,14 @@ def assert_greedy(model, request, result, tolerance=1e-4):
     assert (table.amax(-1) - chosen).max() <= tolerance
 
 
+def assert_prompt_scores(model, request, result, tolerance=1e-4):
+    ids = [] if request.prompt_logprobs is None else list(request.prompt_ids[1:])
+    assert [score.token_id for score in result.prompt_logprobs] == ids
+    expected = logprobs(model, request.prompt_ids)[range(len(ids)), ids]
+    found = torch.tensor([score.logprob for score in result.prompt_logprobs])
+    torch.testing.assert_close(found, expected, atol=tolerance, rtol=0)
+
+
 def prompts(count, seed=0, vocabulary=300):
     """Of very uneven length. Every other one begins with the same 70 tokens."""
     generator = random.Random(seed)

@@ -2,6 +2,8 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+pytest.importorskip("transformers", minversion="5.21")  # its continuous batching differs before that
+
 from bmc_platform.generation.engine import Engine
 from bmc_platform.generation.engine_types import Request
 from tests.engine import oracle
@@ -28,6 +30,7 @@ ARCHITECTURES = {
     "mixtral": ({"num_local_experts": 2}, True),
     "gpt2": ({}, True),
     "gemma2": (MIXED, False),
+    "gemma4_text": (MIXED | {"global_head_dim": 16, "hidden_size_per_layer_input": 0}, False),
     "lfm2": ({"layer_types": ["conv", "full_attention"]}, False),
     "mamba": ({}, False),
     "bloom": ({}, False),
@@ -41,10 +44,12 @@ def check(name, folder, tiny_model, device, precision="fp32", tolerance=1e-4):
     model.save_pretrained(folder)
     tokenizer = AutoTokenizer.from_pretrained(tiny_model)
     requests = [Request(prompt, 20) for prompt in oracle.prompts(6)]
+    requests.append(Request(oracle.prompts(2)[1][:70] * 8, 3, prompt_logprobs=0))
     with Engine(folder, tokenizer, stop_ids=(), device=device, precision=precision, threads=1) as engine:
         assert engine.batches == batches
         for request, result in zip(requests, engine.generate(requests), strict=True):
             oracle.assert_greedy(model, request, result, tolerance)
+            oracle.assert_prompt_scores(model, request, result, max(tolerance * 3, 1e-3))
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)

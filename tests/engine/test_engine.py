@@ -1,12 +1,18 @@
+import random
+import subprocess
+import sys
 import threading
 from dataclasses import replace
 
+import psutil
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+pytest.importorskip("transformers", minversion="5.21")  # its continuous batching differs before that
+
 from bmc_platform.errors import UserError
-from bmc_platform.generation import engine_model
+from bmc_platform.generation import engine_batching, engine_model
 from bmc_platform.generation.engine import Engine
 from bmc_platform.generation.engine_types import Request
 from tests.engine import oracle
@@ -34,9 +40,9 @@ def passes(monkeypatch):
     """The pieces of every pass through the model."""
     seen, forward = [], engine_model.forward_together
 
-    def recording(model, pieces, cache):
-        seen.append(pieces)
-        return forward(model, pieces, cache)
+    def recording(model, batch):
+        seen.append(batch.pieces)
+        return forward(model, batch)
 
     monkeypatch.setattr(engine_model, "forward_together", recording)
     return seen
@@ -86,6 +92,18 @@ def test_a_shared_opening_is_computed_once(engine, passes):
     assert sum(len(piece.ids) for pieces in passes for piece in pieces) == 64 + 10 * 2
 
 
+def test_choices_are_scored_on_one_computation_of_their_question(engine, model, passes):
+    question = oracle.prompts(2, seed=6)[1][:64] * 10
+    engine.generate([Request([*question, 5], 1)])  # leaves the question in the cache, with no scores
+    passes.clear()
+    requests = [Request([*question, last, 7], 0, prompt_logprobs=1) for last in range(2, 6)]
+    for request, result in zip(requests, engine.generate(requests), strict=True):
+        oracle.assert_prompt_scores(model, request, result)
+    sizes = [len(piece.ids) for pieces in passes for piece in pieces]
+    assert sum(sizes) <= len(question) + 4 * 3
+    assert max(sizes) <= engine_batching.TOKENS_PER_PASS
+
+
 def test_drafts_save_passes_when_the_answer_repeats(engine, passes):
     result = engine.submit(Request([5, 6, 7], 100, logit_bias={9: 100})).result()
     assert result.token_ids == [9] * 100
@@ -130,20 +148,22 @@ def test_bad_requests_fail_alone(engine, model):
 def test_a_request_that_breaks_the_pass_spares_those_that_share_its_prompt(engine, model, monkeypatch):
     forward, submitted = engine_model.forward_together, threading.Event()
 
-    def breaking(model, pieces, cache):
+    def breaking(model, batch):
         submitted.wait()
-        if any(383 in piece.ids[60:] for piece in pieces):
+        if any(383 in piece.ids[60:] for piece in batch.pieces):
             raise RuntimeError("out of memory")
-        return forward(model, pieces, cache)
+        return forward(model, batch)
 
     monkeypatch.setattr(engine_model, "forward_together", breaking)
     opening = oracle.prompts(2, seed=9)[1]
-    requests = [Request([5], 4), Request([*opening, 383], 4), Request([*opening, 7], 4)]
+    requests = [Request([5], 4), Request([*opening, 383], 4), Request([*opening, 7], 4, logprobs=0)]
     futures = [engine.submit(request) for request in requests]
     submitted.set()
     assert "out of memory" in futures[1].result().error
     for index in (0, 2):
         oracle.assert_greedy(model, requests[index], futures[index].result())
+    first = futures[2].result().logprobs[0]
+    assert first.logprob == pytest.approx(oracle.logprobs(model, [*opening, 7])[-1].max().item(), abs=1e-4)
 
 
 def test_an_answer_ends_with_the_context(engine):
@@ -171,6 +191,55 @@ def test_answers_take_turns_when_memory_is_short(tiny_model, tokenizer, engine):
     assert [result.token_ids for result in results] == [each.token_ids for each in engine.generate(requests)]
     assert all(len(result.prompt_logprobs) == result.prompt_tokens - 1 for result in results)
     assert oversized.finish_reason == "too_long"
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_answers_stay_right_through_sharing_drafts_and_cancelling_in_a_full_cache(
+    seed, tiny_model, tokenizer, model
+):
+    chance = random.Random(seed)
+    requests = [
+        Request(prompt, chance.randrange(1, 90), prompt_logprobs=chance.choice([None, 0, 1]))
+        for prompt in chance.choices(oracle.prompts(12, seed), k=40)
+    ]
+    with Engine(tiny_model, tokenizer, stop_ids=(), device="cpu", threads=1, cache_tokens=400) as small:
+        futures = [small.submit(request) for request in requests]
+        for index in range(0, 40, 4):
+            futures[index].add_done_callback(lambda _, other=futures[index + 1]: other.cancel())
+        for index, (request, future) in enumerate(zip(requests, futures, strict=True)):
+            if index % 4 != 1:
+                oracle.assert_greedy(model, request, future.result(timeout=120))
+                oracle.assert_prompt_scores(model, request, future.result())
+
+
+def test_the_cache_takes_memory_only_for_the_work_in_hand(tiny_model, tokenizer, engine, passes):
+    before = psutil.Process().memory_info().rss
+    with Engine(tiny_model, tokenizer, stop_ids=(), device="cpu", threads=1, cache_tokens=2**21) as large:
+        for first in range(2, 42):
+            large.generate([Request([first] * 1024, 1)])
+        assert psutil.Process().memory_info().rss - before < 2**28
+    used = {block for pieces in passes for piece in pieces for block in piece.blocks}
+    assert len(used) < 2 * engine_batching.MOST_IDLE_BLOCKS
+
+
+def test_a_fault_in_the_loop_ends_every_answer(tiny_model, tokenizer, monkeypatch):
+    monkeypatch.setattr(engine_batching.SharingScheduler, "schedule_batch", lambda *_: 1 / 0)
+    with Engine(tiny_model, tokenizer, stop_ids=(), device="cpu") as broken:
+        assert broken.submit(Request([5], 3)).result(timeout=60).error == "the engine has stopped"
+        assert not broken.alive
+
+
+def test_a_process_with_an_open_engine_ends_in_silence(tiny_model):
+    script = f"""
+import transformers
+from bmc_platform.generation.engine import Engine, Request
+transformers.logging.disable_progress_bar()
+tokenizer = transformers.AutoTokenizer.from_pretrained({str(tiny_model)!r})
+engine = Engine({str(tiny_model)!r}, tokenizer, stop_ids=(), device="cpu", cache_tokens=100)
+engine.generate([Request([first] * 40, 60) for first in range(5)])
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 def test_an_answer_that_outgrows_memory_with_a_draft_ends(tiny_model, tokenizer):
