@@ -28,7 +28,7 @@ class Layout:
     def __init__(self, branches: Sequence[Branch], device: torch.device) -> None:
         queries, keys = zip(*branches, strict=True)
         starts = np.cumsum([[0, *queries], [0, *map(len, keys)]], axis=1, dtype=np.int32)
-        self.starts: list[list[int]] = starts.tolist()
+        self.starts = torch.from_numpy(starts.T.copy())
         self.query_starts, self.key_starts = (send(torch.from_numpy(row), device) for row in starts)
         self.key_rows = send(torch.from_numpy(np.concatenate(keys)), device)
         # A length held as a tensor's size can vary in compiled code, where a plain number would be fixed.
@@ -60,11 +60,10 @@ def tree_attention(
     scale = width**-0.5 if scaling is None else scaling
     # Under autocast the rotation leaves queries and keys in float32.
     query, key, value = (x.squeeze(0).transpose(0, 1).to(value.dtype) for x in (query, key, value))
-    key, value = key.index_select(0, layout.key_rows), value.index_select(0, layout.key_rows)
     if not use_flash or softcap or width % 8 or width > 256 or value.shape[-1] != width:
-        return blockwise_attention(query, key, value, layout.starts, scale, sliding_window, softcap)[
-            None
-        ], None
+        settings = layout.key_rows, layout.starts, scale, sliding_window, softcap
+        return blockwise_attention(query, key, value, *settings)[None], None
+    key, value = key.index_select(0, layout.key_rows), value.index_select(0, layout.key_rows)
     longest = layout.longest.shape[0]
     window = (sliding_window - 1 if sliding_window else -1, 0)
     bounds = (layout.query_starts, layout.key_starts, longest, longest)

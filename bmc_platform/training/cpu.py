@@ -1,12 +1,14 @@
 """Settings of a process that trains on CPUs. They change its speed and not its results."""
 
-# By default glibc maps each large tensor afresh, and the kernel then zeroes it page by page.
-# It reads these when a process starts.
+# The libraries read these only when a process starts.
 ALLOCATOR_ENVIRONMENT = {
+    # By default glibc maps each large tensor afresh, and the kernel then zeroes it page by page.
     "GLIBC_TUNABLES": ":".join(
         f"glibc.malloc.{setting}"
         for setting in ("arena_max=1", "mmap_max=0", f"trim_threshold={1 << 40}", "hugetlb=1")
-    )
+    ),
+    # oneDNN keeps a kernel for each shape of product, and every micro-batch has shapes of its own.
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "256",
 }
 
 

@@ -18,7 +18,7 @@ class PackedModel(nn.Module):
 
     path: Path
 
-    def __init__(self, model: Any, compile: bool = False) -> None:
+    def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
         config = self.language_model.config
@@ -27,10 +27,7 @@ class PackedModel(nn.Module):
         # transformers' SDPA attention leaves the soft cap out.
         self.capped = bool(getattr(text_config, "attn_logit_softcapping", None))
         self.own_attention = "eager" if self.capped else config._attn_implementation
-        self.compiled = compile and fusion.can_compile()
-        if self.compiled:
-            for layer in self.layers:
-                fusion.compile_layer(layer)
+        self.fusion = fusion.Fusion(self.layers)
         self.use("trees")
         # Dropout would make the policy differ from its reference.
         self.eval()
@@ -74,11 +71,12 @@ class PackedModel(nn.Module):
                 "tree_layout": attention.Layout(batch.branches, device),
                 "use_flash": attention.has_flash_kernel(device, dtype) and not self.capped,
             }
-        # On a GPU the compiler makes this choice.
-        with activations.recomputing_cheap_ones() if device.type == "cpu" else nullcontext():
+        # The compiler makes this choice for itself.
+        frugal = device.type == "cpu" and not self.fusion.on
+        with activations.recomputing_cheap_ones() if frugal else nullcontext():
             hidden = model.base_model(input_ids=batch.input_ids, use_cache=False, **extras).last_hidden_state
         hidden = hidden.flatten(0, 1).index_select(0, batch.rows)
-        fused = self.compiled and batch.input_ids.numel() >= fusion.FEWEST_TOKENS
+        fused = self.fusion.on and len(hidden) > 1
         return head.log_probs(hidden, projection, batch.targets, self.shaping, fused)[batch.predictions]
 
     def flops(self, batch: Batch, backward: bool = True) -> float:

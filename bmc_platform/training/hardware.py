@@ -15,12 +15,14 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 # Beyond these, a larger micro-batch takes more memory and is no faster.
 AMPLE_TOKENS = {"cpu": 1536, "cuda": 16384}
+AMPLE_TOKENS_PER_CORE = 384
 # Below these, matrix products run so far under their peak that recomputing is the smaller loss.
 SCANT_TOKENS = {"cpu": 256, "cuda": 2048}
 # The rest is left for communication buffers and fragmentation.
 USABLE_SHARE = 0.75
 # How many vectors of the model's width, and of its feed-forward width, a layer keeps for each token.
-KEPT_WIDTHS = {"cpu": (8, 2), "cuda": (14, 4), "compiled": (8, 3)}
+KEPT_WIDTHS = {"cpu": (8, 2), "cuda": (14, 4)}
+KEPT_WIDTHS_COMPILED = {"cpu": (6, 2), "cuda": (8, 3)}
 
 # The makers' dense bfloat16 figures in TFLOP/s. The first name found in the device's name counts.
 PEAK_TFLOPS = {
@@ -107,7 +109,7 @@ def footprint(packed: PackedModel, device: torch.device, precision: str, workers
     inner = getattr(config, "intermediate_size", None) or 4 * hidden
     if experts := getattr(config, "num_experts_per_tok", None):
         inner = experts * getattr(config, "moe_intermediate_size", inner)
-    for_hidden, for_inner = KEPT_WIDTHS["compiled" if packed.compiled else device.type]
+    for_hidden, for_inner = (KEPT_WIDTHS_COMPILED if packed.fusion.on else KEPT_WIDTHS)[device.type]
     return Footprint(
         state=state // workers + gathered,
         logits=head.kept_bytes(device),
@@ -132,4 +134,7 @@ def fit_activations(
     else:
         recomputed = needs.layers if recompute else 0
     most = math.floor(room / needs.per_token(recomputed))
-    return budget or max(SCANT_TOKENS[device_type], min(AMPLE_TOKENS[device_type], most)), recomputed
+    ample = AMPLE_TOKENS[device_type]
+    if device_type == "cpu":
+        ample = min(ample, AMPLE_TOKENS_PER_CORE * max(2, torch.get_num_threads()))
+    return budget or max(SCANT_TOKENS[device_type], min(ample, most)), recomputed

@@ -15,8 +15,9 @@ from bmc_platform.training.config import Report, Run
 from bmc_platform.training.dataset import Dataset
 from bmc_platform.training.forward import PackedModel
 
-# Compiling takes about a minute, which one GPU wins back over this much arithmetic.
-FLOPS_WORTH_COMPILING = 1e17
+# Compiling takes up to a minute, which one core or one GPU wins back over this much arithmetic.
+FLOPS_WORTH_COMPILING = {"cpu": 4e13, "cuda": 1e17}
+COMPILED_PRECISION = {"cpu": "fp32", "cuda": "bf16"}
 
 
 @dataclass(frozen=True)
@@ -68,43 +69,55 @@ def _open(reference: str, data: Dataset) -> Any:
 
 
 def _ready(language_model: Any, run: Run, data: Dataset, compute: Compute, report: Report) -> Loaded:
-    model = PackedModel(language_model, compile=_should_compile(language_model, run, data, compute))
-    if run.compile and not model.compiled:
-        raise UserError("Compiling needs GPUs, bf16, Triton and a C compiler. Leave out --compile.")
-    budget, recomputed = _fit_in_memory(model, run, data, compute)
-    for layer in model.layers[:recomputed]:
-        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
+    model = PackedModel(language_model)
+    compile = _should_compile(language_model, run, data, compute)
+    needs = hardware.footprint(model, compute.device, compute.precision, ranks.world_size())
+    free = _free_memory(needs.state, run, compute)
     _place(model, compute)
     trained = {name: weight for name, weight in language_model.named_parameters() if weight.requires_grad}
-    loaded = Loaded(model, compute.device, budget, recomputed, trained)
     if fallback := selfcheck.choose_path(model, compute.device, data.longest_sequence):
         report("note", fallback)
+    if compile:
+        report("note", "Compiling the layers, which can take a minute.")
+        if failure := selfcheck.compile_layers(model, compute.device):
+            if run.compile:
+                raise UserError(f"Cannot compile the layers ({failure}). Leave out --compile.")
+            report("note", f"Going on without compiling ({failure}).")
+        else:
+            needs = hardware.footprint(model, compute.device, compute.precision, ranks.world_size())
+    budget, recomputed = hardware.fit_activations(
+        needs, free, compute.device.type, int(data.sizes.max()), run.token_budget, run.recompute
+    )
+    for layer in model.layers[:recomputed]:
+        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
+    loaded = Loaded(model, compute.device, budget, recomputed, trained)
     loaded.release_gathered()
     return loaded
 
 
 def _should_compile(model: Any, run: Run, data: Dataset, compute: Compute) -> bool:
-    possible = compute.device.type == "cuda" and compute.precision == "bf16"
+    device = compute.device.type
+    if compute.precision != COMPILED_PRECISION[device]:
+        if run.compile:
+            raise UserError("Compiling needs bf16 on GPUs, and fp32 on CPUs. Leave out --compile.")
+        return False
     tokens = run.schedule.steps * run.schedule.batch_size * data.sizes.mean() / ranks.world_size()
-    worthwhile = bool(6 * model.num_parameters() * tokens > FLOPS_WORTH_COMPILING)
-    return possible and (worthwhile if run.compile is None else run.compile)
+    processors = torch.get_num_threads() if device == "cpu" else 1
+    worthwhile = bool(6 * model.num_parameters() * tokens > FLOPS_WORTH_COMPILING[device] * processors)
+    return worthwhile if run.compile is None else run.compile
 
 
-def _fit_in_memory(model: PackedModel, run: Run, data: Dataset, compute: Compute) -> tuple[int, int]:
+def _free_memory(state: int, run: Run, compute: Compute) -> int:
+    """Before any weight is placed. Refuses a model whose `state` cannot fit."""
     # Every worker must cut a batch in the same way, so the one with the least memory decides.
     free = min(ranks.from_all(hardware.free_memory(compute.device, compute.neighbours)))
-    workers = ranks.world_size()
-    needs = hardware.footprint(model, compute.device, compute.precision, workers)
-    if needs.state > free:
+    if state > free:
         cure = "more workers" if run.blueprint.lora_rank else "more workers, or LoRA (--lora-rank 16)"
         raise UserError(
-            f"Out of memory: on each of {workers} workers, weights and optimiser state would take "
-            f"{needs.state / hardware.GIB:.1f} GiB, and {free / hardware.GIB:.1f} GiB is free. Use {cure}."
+            f"Out of memory: on each of {ranks.world_size()} workers, weights and optimiser state would take "
+            f"{state / hardware.GIB:.1f} GiB, and {free / hardware.GIB:.1f} GiB is free. Use {cure}."
         )
-    longest = int(data.sizes.max())
-    return hardware.fit_activations(
-        needs, free, compute.device.type, longest, run.token_budget, run.recompute
-    )
+    return free
 
 
 def _place(model: PackedModel, compute: Compute) -> None:

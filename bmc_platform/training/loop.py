@@ -109,6 +109,7 @@ def _train(
         "token_budget": policy.token_budget,
         "recomputed_layers": policy.recomputed_layers,
         "shared_prefix": policy.model.shared,
+        "compiled": policy.model.fusion.on,
         "reference_computed": computed,
         "reference_seconds": seconds,
         "train_seconds": seconds + sum(metrics["seconds"] for metrics in history),

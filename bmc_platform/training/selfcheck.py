@@ -3,6 +3,9 @@
 The fastest path that gives the model's own results is the one that trains.
 """
 
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +25,8 @@ from bmc_platform.training.packing import pack
 TOLERANCE, BFLOAT16_TOLERANCE = 1e-4, 2e-2
 # With equal shapes rounding is equal too, so a neighbour's influence shows in any precision.
 LEAK_TOLERANCE = 1e-3
+# The compiler tunes its kernels for the first batch that it sees, so that one is of a usual size.
+COMPILED_PROBES = {"cpu": 12, "cuda": 128}
 WATCHED = "bmc_trees_watched"
 # Arguments to attention that change its result and that tree attention does not implement.
 UNSUPPORTED_ARGUMENTS = ("s_aux", "position_bias", "indices")
@@ -35,21 +40,16 @@ def choose_path(model: PackedModel, device: torch.device | str, longest: int) ->
     """
     name = type(model.language_model).__name__
     winner_changed, pairs = _probes(model.language_model.get_input_embeddings().weight.shape[0])
-    dtypes = set()
-    watcher = model.language_model.get_input_embeddings().register_forward_hook(
-        lambda module, inputs, output: dtypes.add(output.dtype)
-    )
     model.use("logits")
     try:
-        own, changed = (_score(model, examples, device) for examples in (pairs, winner_changed))
+        with _embedding_types(model) as dtypes:
+            own, changed = (_score(model, examples, device) for examples in (pairs, winner_changed))
     except (TypeError, ValueError, AttributeError, NotImplementedError) as error:
         raise UserError(f"{name} cannot be trained: it does not run on token ids alone ({error}).") from None
-    finally:
-        watcher.remove()
     if not own.isfinite().all():
         raise UserError(f"{name} gives non-finite log-probabilities. Check its weights, or use fp32.")
-    rounded = torch.bfloat16 in dtypes or torch.is_autocast_enabled(torch.device(device).type)
-    allowed = (BFLOAT16_TOLERANCE if rounded else TOLERANCE) * own.abs().mean()
+    rounded = _rounds(dtypes, device)
+    allowed = _allowed(own, rounded)
     # Other tokens change the shapes that experts multiply, and with them the rounding.
     routed = any(part.endswith(".experts") for part, _ in model.named_modules())
     influence = allowed if routed and rounded else LEAK_TOLERANCE
@@ -92,6 +92,42 @@ def choose_path(model: PackedModel, device: torch.device | str, longest: int) ->
     return (
         f"{name} cannot share a prefix ({reason or 'as another worker found'}): it gets one sequence a row."
     )
+
+
+@torch.no_grad()
+def compile_layers(model: PackedModel, device: torch.device | str) -> str | None:
+    """Compile the model on every rank, if it then gives the same results. If not, gives the reason."""
+    if not model.shared:
+        return "the model does not take the fast step"
+    vocabulary = model.language_model.get_input_embeddings().weight.shape[0]
+    examples = _many_probes(vocabulary, COMPILED_PROBES[torch.device(device).type])
+    with _embedding_types(model) as dtypes:
+        eager = _score(model, examples, device)
+    model.fusion.start()
+    with warnings.catch_warnings(action="ignore"):  # a failed trace comes with pages of them
+        compiled = _score(model, examples, device)
+    if not (compiled - eager).abs().mean() <= _allowed(eager, _rounds(dtypes, device)):
+        model.fusion.stop("compiled, the model gives other results")
+    if _on_any_rank(not model.fusion.on, device):
+        model.fusion.stop("it failed on another worker")
+    return model.fusion.failure
+
+
+@contextmanager
+def _embedding_types(model: PackedModel) -> Iterator[set[torch.dtype]]:
+    """Under FSDP the compute type shows only during a pass."""
+    dtypes: set[torch.dtype] = set()
+    embeddings = model.language_model.get_input_embeddings()
+    with embeddings.register_forward_hook(lambda module, inputs, output: dtypes.add(output.dtype)):
+        yield dtypes
+
+
+def _rounds(dtypes: set[torch.dtype], device: torch.device | str) -> bool:
+    return torch.bfloat16 in dtypes or torch.is_autocast_enabled(torch.device(device).type)
+
+
+def _allowed(log_probs: Tensor, rounded: bool) -> Tensor:
+    return (BFLOAT16_TOLERANCE if rounded else TOLERANCE) * log_probs.abs().mean()
 
 
 def _attempt(check: Any) -> Any:
@@ -138,6 +174,12 @@ def _probes(vocabulary: int) -> tuple[list[Example], list[Example]]:
     first, second = pair(vocabulary // 8, 4, 8, 6), pair(vocabulary // 2, 3, 5, 7)
     changed = replace(first, chosen=np.r_[first.chosen[:1], first.chosen[1:] + 1])
     return [changed, second], [first, second]
+
+
+def _many_probes(vocabulary: int, count: int) -> list[Example]:
+    """Short pairs, which fit any context, of about 30 tokens each."""
+    ids = np.random.default_rng(0).integers(vocabulary // 8, vocabulary // 2, (count, 3, 11))
+    return [Example(prompt, chosen, rejected, np.zeros(22)) for prompt, chosen, rejected in ids]
 
 
 def _score(model: PackedModel, examples: list[Example], device: torch.device | str) -> Tensor:

@@ -83,7 +83,9 @@ class LoopSettings(TokenSettings, ResourceSettings):
         None, description="Recompute activations. Default: in as few layers as memory allows."
     )
     compile: Annotated[bool | None, Runtime()] = Field(
-        None, description="Compile the layers, on GPUs in bf16. Default: if the run is long enough to gain."
+        None,
+        description="Compile the layers, in bf16 on GPUs and fp32 on CPUs. "
+        "Default: if the run is long enough to gain.",
     )
 
     @model_validator(mode="after")

@@ -9,12 +9,11 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from bmc_platform.training import attention, fusion, head
+from bmc_platform.training import attention, head, selfcheck
 from bmc_platform.training.examples import Example
 from bmc_platform.training.forward import PackedModel
 from bmc_platform.training.methods import LossConfig, parse_method
 from bmc_platform.training.packing import pack
-from bmc_platform.training.selfcheck import choose_path
 from bmc_platform.training.step import micro_loss
 from tests.step import oracle, support
 
@@ -35,7 +34,7 @@ def assert_near_oracle(reference, prepare=PackedModel):
     loss, exact = support.oracle_step("dpo-bmc", CONFIG, *exact_models, rows)
     _, rounded = support.oracle_step("dpo-bmc", CONFIG, policy, reference, rows)
     model = prepare(policy)
-    assert choose_path(model, CUDA, 600) is None
+    assert selfcheck.choose_path(model, CUDA, 600) is None
     examples = support.with_reference(PackedModel(reference), rows)
     metrics, gradients = support.fast_step(model, examples, BMC, CONFIG)
     assert metrics["loss"] == pytest.approx(loss, abs=0.01)
@@ -93,13 +92,12 @@ def test_the_variable_length_kernel_matches_a_dense_mask(window):
 @pytest.mark.parametrize("family", ["mistral", "gemma2"])
 def test_compiled_and_recomputed_layers_are_near_the_oracle_and_start_at_ln_2(family, monkeypatch):
     def prepare(model):
-        packed = PackedModel(model, compile=True)
-        assert packed.compiled
+        packed = PackedModel(model)
+        assert selfcheck.compile_layers(packed, "cuda") is None
         packed.layers[1].forward = partial(checkpoint, packed.layers[1].forward, use_reentrant=False)
         return packed
 
     torch.compiler.reset()
-    monkeypatch.setattr(fusion, "FEWEST_TOKENS", 100)
     monkeypatch.setattr(head, "GPU_SLICE", 48)
     model, rows = assert_near_oracle(support.make_model(family).cuda(), prepare)
     with torch.compiler.set_stance("fail_on_recompile"):
@@ -108,6 +106,7 @@ def test_compiled_and_recomputed_layers_are_near_the_oracle_and_start_at_ln_2(fa
                 model, support.with_reference(model, some), BMC, LossConfig(beta=1)
             )
             assert metrics["loss"] == pytest.approx(math.log(2), abs=1e-5)
+    assert model.fusion.on
 
 
 def test_a_micro_batch_never_waits_for_the_device():

@@ -147,14 +147,17 @@ def test_autocast_stays_near_float32():
     assert 0 < abs(metrics["loss"] - math.log(2)) < 0.02
 
 
-def test_flops_count_the_products_that_a_step_makes():
+def test_flops_count_the_products_that_a_step_makes(monkeypatch):
     from torch.utils.flop_counter import FlopCounterMode
 
     model = PackedModel(support.make_model(hidden_size=256, intermediate_size=512))
     examples = support.with_reference(model, support.make_rows())
+    # The counter cannot see inside the attention operator.
+    attended, bmm = [], torch.bmm
+    monkeypatch.setattr(torch, "bmm", lambda a, b: attended.append(2 * a.numel() * b.shape[2]) or bmm(a, b))
     with FlopCounterMode(display=False) as counter:
         support.fast_step(model, examples, BMC, LossConfig())
-    assert 0.95 < model.flops(pack(examples)) / counter.get_total_flops() <= 1
+    assert 0.95 < model.flops(pack(examples)) / (counter.get_total_flops() + sum(attended)) <= 1
 
 
 def test_recomputed_layers_give_the_same_gradients():

@@ -182,9 +182,9 @@ def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_read(llama, t
         train(make_run(tmp_path, llama))
 
 
-def test_compiling_on_a_cpu_is_refused(unbroken, tmp_path):
-    with pytest.raises(UserError, match="Leave out --compile"):
-        train(replace(unbroken[0], out=str(tmp_path), compile=True))
+def test_compiling_bfloat16_on_a_cpu_is_refused(unbroken, tmp_path):
+    with pytest.raises(UserError, match="fp32 on CPUs"):
+        train(replace(unbroken[0], out=str(tmp_path), compile=True, precision="bf16"))
 
 
 def test_a_model_with_weights_missing_is_refused(tmp_path):
