@@ -3,24 +3,25 @@
     python benchmarks/train.py DATA_FOLDER
 
 DATA_FOLDER holds the public files named in train_data.py. Training time is the reference pass and the
-steps after one short warm-up step. Command time adds that step, start-up, loading and saving, none of which
+steps after one warm-up step. Command time adds that step, start-up, compiling and saving, none of which
 grows with the data. A ratio is the median of its repeats, with their range.
 
-On two cores it takes 23 minutes. TRL with eager attention needs 22 GiB of memory on the longest pairs.
+On two cores it takes about an hour.
 """
 
 import argparse
 import json
+import math
 import os
 import subprocess
 import sys
 import tempfile
 from itertools import cycle
 from pathlib import Path
-from statistics import geometric_mean, median
+from statistics import fmean, geometric_mean, median, stdev
 
 from train_data import FILES, write_sample
-from train_runs import TRAINERS, Result, run_ours, run_trl
+from train_runs import TRAINERS, TRL_KERNELS, Result, run_ours, run_trl
 
 from bmc_platform.training.cpu import ALLOCATOR_ENVIRONMENT
 
@@ -36,9 +37,10 @@ def run_in_turn(args: argparse.Namespace, sample: Path) -> Runs:
     common = args.model, args.batch_size, sample
     for repeat in range(args.repeats):
         runs["ours"].append(run_ours(*common, sample / f"ours-{repeat}", "--method", "dpo"))
-        for peer in args.peers if repeat < args.peer_repeats else []:
-            # Which attention is faster depends on the lengths and on the processor.
-            kinds = ["sdpa"] if peer == "shipped" else ["sdpa", "eager"]
+        for peer in args.peers:
+            if peer == "shipped" and repeat >= args.shipped_repeats:
+                continue
+            kinds = ["sdpa"] if peer == "shipped" else args.kernels
             tries = [run_trl(*common, sample / f"{peer}-{kind}-{repeat}", peer, kind) for kind in kinds]
             runs[peer].append(min(tries, key=lambda run: run.seconds))
     return runs
@@ -93,7 +95,7 @@ def sweep(args: argparse.Namespace, sample: Path) -> None:
     ours, peer, common = [], [], (args.model, args.batch_size, sample)
     for delta in DELTAS:
         ours.append(run_ours(*common, sample / "sweep", "--method", "dpo-bmc", "--delta", delta))
-        peer.append(run_trl(*common, sample / "trl-sweep", "best", "eager"))
+        peer.append(run_trl(*common, sample / "trl-sweep", "best", args.kernels[0]))
     training, command = (
         sum(getattr(run, field) for run in peer) / sum(getattr(run, field) for run in ours)
         for field in GAINS[:2]
@@ -111,7 +113,12 @@ def compare_methods(args: argparse.Namespace, sample: Path) -> None:
     script = Path(__file__).with_name("train_methods.py")
     command = [sys.executable, script, args.model, sample / "all.arrow", str(args.turns)]
     output = subprocess.check_output(command, env=os.environ | ALLOCATOR_ENVIRONMENT)
-    print(f"On {sample.name}, a DPO-BMC step takes {spread(json.loads(output), 3)} as long as a DPO step.")
+    logs = [math.log(ratio) for ratio in json.loads(output)]
+    mean, low, high = (math.exp(fmean(logs) + z * stdev(logs) / len(logs) ** 0.5) for z in (0, -1.96, 1.96))
+    print(
+        f"On {sample.name}, a DPO-BMC step takes {mean:.3f}× as long as a DPO step "
+        f"(95% interval {low:.3f} to {high:.3f})."
+    )
 
 
 def main() -> None:
@@ -123,12 +130,13 @@ def main() -> None:
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     add("--files", nargs="*", choices=FILES, default=list(FILES))
     add("--peers", nargs="*", choices=list(TRAINERS)[1:], default=["shipped", "best"])
-    add("--batch-size", type=int, choices=[1, 2, 3, 4, 8, 16, 32, 64, 128], default=3)
+    add("--batch-size", type=int, choices=[1, 2, 4, 8, 16, 32, 64, 128], default=8)
     add("--steps", type=int, default=2, help="timed steps")
     add("--repeats", type=int, default=2)
-    add("--peer-repeats", type=int, default=1, help="of TRL, which takes most of the time")
+    add("--shipped-repeats", type=int, default=1, help="of TRL as shipped, which takes most of the time")
+    add("--kernels", nargs="+", choices=TRL_KERNELS, default=TRL_KERNELS[:1], help="TRL's fastest one counts")
     add("--sweep", nargs="*", choices=FILES, default=["hh_harmless"], help="files to sweep δ on")
-    add("--turns", type=int, default=9, help="of DPO-BMC against DPO, on the files of the sweep")
+    add("--turns", type=int, default=40, help="of DPO-BMC against DPO, on the files of the sweep")
     args = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
     with tempfile.TemporaryDirectory() as scratch:

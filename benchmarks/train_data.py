@@ -49,17 +49,28 @@ def write_lines(path: Path, rows: Iterable[dict]) -> Path:
     return path
 
 
+def size(row: dict) -> int:
+    return sum(len(row[column]) for column in ID_COLUMNS)
+
+
+def timed_share(folder: Path, warm_up: int) -> float:
+    """The part of a sample's tokens that comes after the warm-up."""
+    sizes = [size(json.loads(line)) for line in (folder / "ids.jsonl").read_text().splitlines()]
+    return sum(sizes[warm_up:]) / sum(sizes)
+
+
 def write_sample(data: Path, name: str, model: str, warm_up: int, count: int, folder: Path) -> None:
-    """`pairs.jsonl` and `ids.jsonl`: the shortest pairs, to warm up on, and then `count` pairs at evenly
-    spaced quantiles of length, shuffled."""
+    """`pairs.jsonl` and `ids.jsonl`: pairs to warm up on, and then `count` pairs at evenly spaced quantiles
+    of length, shuffled. The warm-up has the shortest pairs, and a long one to touch the memory that the
+    others will need."""
     file, convert = FILES[name]
     source = write_lines(folder / "all.jsonl", convert(data / file)) if convert else data / file
     settings = TokenSettings(data=str(source), model=model)
     prepare_pairs(settings, folder / "all.arrow", source="original", distance_split=None)
     rows = read_table(folder / "all.arrow").to_pylist()
-    rows.sort(key=lambda row: sum(len(row[column]) for column in ID_COLUMNS))
-    ranks = np.random.default_rng(0).permutation(count)
-    sample = rows[:warm_up] + [rows[int((rank + 0.5) * len(rows) / count)] for rank in ranks]
+    rows.sort(key=size)
+    timed = [int((rank + 0.5) * len(rows) / count) for rank in np.random.default_rng(0).permutation(count)]
+    sample = [rows[index] for index in (max(timed) + 1, *range(warm_up - 1), *timed)]
     write_lines(folder / "ids.jsonl", ({column: row[column] for column in ID_COLUMNS} for row in sample))
     by_row = {pair.row: pair for pair in read_pairs(settings, Tally())}
     # Each pair stands as its own bridged form, so that DPO and DPO-BMC are timed on the same tokens.

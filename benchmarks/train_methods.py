@@ -24,8 +24,8 @@ def main(model: str, prepared: str, turns: str) -> None:
     cpu.use_fastest_matmul()
     table = read_table(Path(prepared))
     data = Dataset(table.append_column(HELD_OUT, [np.zeros(len(table), bool)]))
-    run = Run("", Blueprint(model), "dpo", Schedule(1, 1, 0), "", "", "", "", "")
-    policy = loading.load_policy(run, data, loading.Compute(torch.device("cpu"), "fp32"), print)
+    run = Run("", Blueprint(model), "dpo", Schedule(1, 1, 0), "", "", "", "", "", compile=True)
+    policy = loading.load_policy(run, data, loading.Compute(torch.device("cpu"), "fp32"), lambda *_: None)
     typical = [int(np.argsort(data.sizes)[len(table) // 2])]
     data.references.update(zip(typical, passes.log_probs(policy, data.examples(typical)), strict=True))
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+from train_data import timed_share
 
 from bmc_platform import models
 from bmc_platform.training.cpu import ALLOCATOR_ENVIRONMENT
@@ -22,10 +23,11 @@ TRL_TUNED = {
     "gradient_checkpointing": False,
     "precompute_ref_log_probs": True,
 }
+# The first was the fastest on every file where the figures in the docs were measured.
+TRL_KERNELS = ("eager+compiled", "sdpa+compiled", "eager", "sdpa")
 TRAINERS = {
     "ours": "bmc train",
     "shipped": "TRL as shipped",
-    "tuned": "TRL with its own fastest options",
     # Also given the settings of torch's matrix products and of malloc that our workers use.
     "best": "TRL at its best",
 }
@@ -33,13 +35,13 @@ TRAINERS = {
 
 @dataclass
 class Result:
-    reference_seconds: float
+    reference_seconds: float  # the timed pairs' share of the pass, by tokens
     step_seconds: list[float]
     losses: list[float]
     grad_norms: list[float]
     command_seconds: float
     memory_gib: float  # of all the command's processes together
-    attention: str = ""
+    kernels: str = ""
 
     @property
     def seconds(self) -> float:
@@ -54,28 +56,29 @@ def run_ours(model: str, batch_size: int, sample: Path, cache: Path, *flags: obj
         command += ["--data", sample / "pairs.jsonl", "--model", model, "--out", out, "--cache", cache]
         command += ["--batch-size", batch_size, "--beta", BETA, "--lr", LR, "--precision", "fp32"]
         command += ["--schedule", "constant", "--warmup", 0, "--validation-share", 0, "--token-samples", 0]
-        command += flags
+        command += ["--compile", *flags]  # as it does by default on any of the whole files
         environment = {"MLFLOW_TRACKING_URI": f"sqlite:///{sample.parent}/mlflow.db"}
         text, *usage = _measure(command, Path(scratch, "log"), environment)
         steps = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
     curves = ([step[name] for step in steps] for name in ("seconds", "loss", "grad_norm"))
-    return Result(json.loads(text)["reference_seconds"], *curves, *usage)
+    return Result(json.loads(text)["reference_seconds"] * timed_share(sample, batch_size), *curves, *usage)
 
 
-def run_trl(model: str, batch_size: int, sample: Path, cache: Path, peer: str, attention: str) -> Result:
+def run_trl(model: str, batch_size: int, sample: Path, cache: Path, peer: str, kernels: str) -> Result:
     # As shipped, TRL takes 8 pairs at a time and cuts them at 1,024 tokens, which would be other work.
     config = {"per_device_train_batch_size": min(8, batch_size)} if peer == "shipped" else dict(TRL_TUNED)
     config["gradient_accumulation_steps"] = batch_size // config["per_device_train_batch_size"]
     config |= {"beta": BETA, "learning_rate": LR, "max_length": None}
     with tempfile.TemporaryDirectory() as out:
         job = {"model": str(models.fetch(model)), "pairs": str(sample / "ids.jsonl"), "config": config}
-        job |= {"out": out, "cache": str(cache), "fastest_matmul": peer == "best", "attention": attention}
+        job |= {"out": out, "cache": str(cache), "fastest_matmul": peer == "best", "kernels": kernels}
         Path(out, "job.json").write_text(json.dumps(job))
         command = [sys.executable, Path(__file__).with_name("train_trl.py"), Path(out, "job.json")]
         environment = ALLOCATOR_ENVIRONMENT if peer == "best" else {}
         _, seconds, memory = _measure(command, Path(out, "log"), environment)
         result = json.loads(Path(out, "result.json").read_text())
-    return Result(**result, command_seconds=seconds, memory_gib=memory, attention=attention)
+    result["reference_seconds"] *= timed_share(sample, batch_size)
+    return Result(**result, command_seconds=seconds, memory_gib=memory, kernels=kernels)
 
 
 def _measure(command: list, log: Path, environment: dict[str, str]) -> tuple[str, float, float]:

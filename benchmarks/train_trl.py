@@ -25,9 +25,11 @@ class Trainer(DPOTrainer):
     def _prepare_dataset(self, dataset, *args, **kwargs):
         return dataset
 
-    def _precompute_ref_logps(self, *args, **kwargs):
+    def _precompute_ref_logps(self, dataset, *args, **kwargs):
+        # One pair before the clock starts, so that compiling is not timed.
+        self.compute_ref_log_probs(self.model, self.data_collator([dataset[0]]))
         start = time.perf_counter()
-        dataset = super()._precompute_ref_logps(*args, **kwargs)
+        dataset = super()._precompute_ref_logps(dataset, *args, **kwargs)
         self.reference_seconds = time.perf_counter() - start
         return dataset
 
@@ -58,17 +60,23 @@ def main(job: dict) -> None:
         report_to="none",
         **job["config"],
     )
+    attention, _, compiled = job["kernels"].partition("+")
     load = partial(
         AutoModelForCausalLM.from_pretrained,
         job["model"],
         dtype=torch.float32,
-        attn_implementation=job["attention"],
+        attn_implementation=attention,
     )
     # A data set on disk lets later runs of a sweep reuse TRL's own cache of the reference.
     pairs = Dataset.from_json(job["pairs"], cache_dir=job["cache"])
     clock = Clock()
     reference = None if config.precompute_ref_log_probs else load()
-    trainer = Trainer(load(), reference, args=config, train_dataset=pairs, callbacks=[clock])
+    model = load()
+    if compiled:
+        # TRL's `torch_compile` would compile every layer apart, and only after the reference pass.
+        for layer in model.base_model.layers:
+            layer.compile(dynamic=True)
+    trainer = Trainer(model, reference, args=config, train_dataset=pairs, callbacks=[clock])
     trainer.train()
     trainer.save_model()
     steps = [entry for entry in trainer.state.log_history if "loss" in entry]
