@@ -79,7 +79,8 @@ class Answer:
     def advance(self, piece: Piece, logits: Tensor) -> None:
         """Take the model's output for `piece`. A draft token stands only if it is the one we then choose."""
         draft, end = piece.ids[len(self.ids) - piece.start :], piece.start + len(piece.ids)
-        if self.scoring_prompt:
+        # An answer that was cancelled may have skipped tokens, and others borrow its scores by position.
+        if self.scoring_prompt and piece.start <= len(self.prompt_scores):
             following = self.ids[piece.start + 1 : end + 1]
             self.prompt_scores[piece.start :] = _scores(logits, following, self.request.prompt_logprobs or 0)
         if end < len(self.ids):

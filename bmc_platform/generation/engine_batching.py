@@ -98,6 +98,9 @@ class Batcher(ContinuousBatchingManager):
         processor: Any = self.batch_processor
         self._model, self._paged, self._cache = model, paged, processor.cache
         self._batch, self._pages = processor.inputs_and_outputs, self._cache.layer_to_allocator[0]
+        self._cache.read_cache_limit = (
+            0  # we copy no cache, so a shared prefix does not count for each reader
+        )
         self._room = self._cache.num_blocks * BLOCK  # a request that outgrew it would end transformers' loop
         self._answers: dict[str, Answer] = {}
         self._scored: deque[Answer] = deque(maxlen=MOST_RUNNING)

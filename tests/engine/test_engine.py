@@ -1,3 +1,4 @@
+import queue
 import random
 import subprocess
 import sys
@@ -102,6 +103,35 @@ def test_choices_are_scored_on_one_computation_of_their_question(engine, model, 
     sizes = [len(piece.ids) for pieces in passes for piece in pieces]
     assert sum(sizes) <= len(question) + 4 * 3
     assert max(sizes) <= engine_batching.TOKENS_PER_PASS
+
+
+def test_a_request_cancelled_while_scoring_leaves_no_wrong_scores_to_borrow(engine, model, monkeypatch):
+    question = oracle.prompts(2, seed=7)[1][:64] * 10
+    engine.generate([Request([*question, 5], 1)])  # leaves the question in the cache, with no scores
+    request = Request([*question, *range(3, 203)], 0, prompt_logprobs=1)
+    forward, submitted = engine_model.forward_together, queue.SimpleQueue()
+
+    def cancelling(model, batch):
+        monkeypatch.undo()
+        submitted.get().cancel()
+        cancelled.set()
+        return forward(model, batch)
+
+    cancelled = threading.Event()
+    monkeypatch.setattr(engine_model, "forward_together", cancelling)
+    submitted.put(engine.submit(request))
+    assert cancelled.wait(30)
+    other = Request([*question, 9, 7], 0, prompt_logprobs=1)
+    oracle.assert_prompt_scores(model, other, engine.submit(other).result())
+
+
+def test_a_shared_opening_takes_room_in_a_pass_only_once(tiny_model, tokenizer, model, passes):
+    opening = oracle.prompts(2, seed=8)[1][:64] * 8
+    requests = [Request([*opening, last], 8) for last in range(2, 14)]
+    with Engine(tiny_model, tokenizer, stop_ids=(), device="cpu", threads=1, cache_tokens=1500) as small:
+        for request, result in zip(requests, small.generate(requests), strict=True):
+            oracle.assert_greedy(model, request, result)
+    assert max(map(len, passes)) == len(requests)
 
 
 def test_drafts_save_passes_when_the_answer_repeats(engine, passes):
