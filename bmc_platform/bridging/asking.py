@@ -9,8 +9,8 @@ from typing import Any
 
 from bmc_platform import progress, storage
 from bmc_platform.bridging.settings import AskingSettings
-from bmc_platform.bridging.sheet import Outcome, Sheet
-from bmc_platform.bridging.statuses import ACCEPTED, FAILED
+from bmc_platform.bridging.sheet import Outcome, Sheet, Steps
+from bmc_platform.bridging.statuses import ACCEPTED, FAILED, NOT_SELECTED
 from bmc_platform.bridging.watch import Watch
 from bmc_platform.data.records import Pair, Tally
 from bmc_platform.data.sources import suffixes
@@ -80,17 +80,25 @@ def ask(
     }
 
 
-def estimate(sheet: Sheet, tally: Tally, settings: AskingSettings) -> Summary:
-    """The size of the job, without a tokenizer or the network."""
-    prompt_tokens = completion_tokens = 0
-    for request in sheet.requests():
-        prompt_tokens += rough_prompt_tokens(request)
-        completion_tokens += min(request.expected_tokens, settings.max_tokens or request.expected_tokens)
+def estimate(steps: Steps, tally: Tally, settings: AskingSettings, share: float = 1) -> Summary:
+    """The size of a job that asks about `share` of the open rows, without a tokenizer or the network."""
+    statuses: Counter[str] = Counter()
+    open_rows = prompt_tokens = completion_tokens = 0
+    for _, step in steps:
+        if isinstance(step, Outcome):
+            statuses[step.status] += 1
+            continue
+        open_rows += 1
+        prompt_tokens += rough_prompt_tokens(step)
+        completion_tokens += min(step.expected_tokens, settings.max_tokens or step.expected_tokens)
+    requests = round(share * open_rows)
+    statuses[NOT_SELECTED] = open_rows - requests
+    asked = requests / max(open_rows, 1)
     return {
         **tally.summary(),
-        "requests": sheet.open_rows(),
-        "statuses": sheet.statuses(),
-        **_bill(prompt_tokens, completion_tokens, settings),
+        "requests": requests,
+        "statuses": dict((+statuses).most_common()),
+        **_bill(round(asked * prompt_tokens), round(asked * completion_tokens), settings),
     }
 
 

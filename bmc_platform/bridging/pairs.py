@@ -8,7 +8,7 @@ from typing import Any
 
 from bmc_platform.bridging import asking
 from bmc_platform.bridging.settings import PairsSettings
-from bmc_platform.bridging.sheet import Outcome, Sheet
+from bmc_platform.bridging.sheet import Outcome, Sheet, Steps
 from bmc_platform.bridging.statuses import ACCEPTED, ALREADY_RIGHT, NOT_TEXT
 from bmc_platform.data.diff import WORD
 from bmc_platform.data.reading import read_pairs, read_questions
@@ -28,7 +28,7 @@ LEAST_TOKENS = 1024  # a model's own answer can be far longer than the gold solu
 
 def run(settings: PairsSettings, context: StageContext) -> Summary:
     tally = Tally()
-    with closing(_sheet(settings, tally)) as sheet:
+    with closing(Sheet(_steps(settings, tally), settings.seed)) as sheet:
         asked = asking.ask(sheet, partial(_judge, settings), settings.model, settings, context, copies=False)
         rows = _own_rows(sheet, tally) if settings.loser == "own" else _continued_rows(sheet)
         written = asking.write_rows(context.out, rows, tally)
@@ -37,8 +37,7 @@ def run(settings: PairsSettings, context: StageContext) -> Summary:
 
 def estimate(settings: PairsSettings) -> Summary:
     tally = Tally()
-    with closing(_sheet(settings, tally)) as sheet:
-        return asking.estimate(sheet, tally, settings)
+    return asking.estimate(_steps(settings, tally), tally, settings)
 
 
 def start_of(text: str, share: float) -> str:
@@ -47,7 +46,7 @@ def start_of(text: str, share: float) -> str:
     return "".join(words[: int(share * len(words))])
 
 
-def _sheet(settings: PairsSettings, tally: Tally) -> Sheet:
+def _steps(settings: PairsSettings, tally: Tally) -> Steps:
     def answer(question: Question) -> Request:
         return Request(
             question.row, question.prompt, rough_tokens(question.solution), least_tokens=LEAST_TOKENS
@@ -61,11 +60,9 @@ def _sheet(settings: PairsSettings, tally: Tally) -> Sheet:
         return Request(pair.row, pair.prompt, rough_tokens(winner), pair.tools, prefix, LEAST_TOKENS)
 
     if settings.loser == "own":
-        return Sheet(
-            ((question, answer(question)) for question in read_questions(settings, tally)), settings.seed
-        )
+        return ((question, answer(question)) for question in read_questions(settings, tally))
     pairs = (pair.original() for pair in read_pairs(settings, tally))
-    return Sheet(((pair, continuation(pair)) for pair in pairs), settings.seed)
+    return ((pair, continuation(pair)) for pair in pairs)
 
 
 def _judge(settings: PairsSettings, source: Question | Pair, reply: Completion) -> Outcome:

@@ -19,10 +19,12 @@ class Outcome:
     made: Any = None  # what the answer gave: an edit, a loser or spans
 
 
-class Sheet:
-    """Each row is its source (a pair or a question) with a request, or with the outcome it already has."""
+# Each row's source (a pair or a question) with a request, or with the outcome that it already has.
+Steps = Iterable[tuple[Any, Request | Outcome]]
 
-    def __init__(self, rows: Iterable[tuple[Any, Request | Outcome]], seed: int) -> None:
+
+class Sheet:
+    def __init__(self, rows: Steps, seed: int) -> None:
         self._database = database = sqlite3.connect("")  # on disk, and gone with the process
         database.execute("CREATE TABLE sources (row INTEGER PRIMARY KEY, source BLOB, request BLOB)")
         database.execute(

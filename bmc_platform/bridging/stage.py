@@ -9,7 +9,7 @@ from typing import Any
 from bmc_platform.bridging import asking, gates, instructions, replies
 from bmc_platform.bridging.instructions import Instruction
 from bmc_platform.bridging.settings import BridgeSettings
-from bmc_platform.bridging.sheet import Outcome, Sheet
+from bmc_platform.bridging.sheet import Outcome, Sheet, Steps
 from bmc_platform.bridging.statuses import ACCEPTED, NO_CHANGE, NOT_TEXT
 from bmc_platform.data.diff import marked_words
 from bmc_platform.data.reading import read_pairs
@@ -23,7 +23,8 @@ LONGEST_SAMPLE = 3000  # characters: a summary is stored with every run, and rea
 
 def run(settings: BridgeSettings, context: StageContext) -> Summary:
     tally, by_task = Tally(), instructions.for_editing(settings)
-    with closing(_sheet(settings, by_task, tally)) as sheet:
+    with closing(Sheet(_steps(settings, by_task, tally), settings.seed)) as sheet:
+        sheet.select(settings.proportion)
         judge = partial(_judge, settings, by_task)
         asked = asking.ask(sheet, judge, settings.editor, settings, context, copies=True)
         record = _Record(settings, tally)
@@ -40,11 +41,11 @@ def run(settings: BridgeSettings, context: StageContext) -> Summary:
 
 def estimate(settings: BridgeSettings) -> Summary:
     tally = Tally()
-    with closing(_sheet(settings, instructions.for_editing(settings), tally)) as sheet:
-        return asking.estimate(sheet, tally, settings)
+    steps = _steps(settings, instructions.for_editing(settings), tally)
+    return asking.estimate(steps, tally, settings, settings.proportion)
 
 
-def _sheet(settings: BridgeSettings, by_task: dict[str, Instruction], tally: Tally) -> Sheet:
+def _steps(settings: BridgeSettings, by_task: dict[str, Instruction], tally: Tally) -> Steps:
     def step(pair: Pair) -> Request | Outcome:
         if not asking.is_text(pair):
             return Outcome(NOT_TEXT)
@@ -53,9 +54,7 @@ def _sheet(settings: BridgeSettings, by_task: dict[str, Instruction], tally: Tal
         return Request(pair.row, messages, expected)
 
     pairs = (pair.original() for pair in read_pairs(settings, tally))
-    sheet = Sheet(((pair, step(pair)) for pair in pairs), settings.seed)
-    sheet.select(settings.proportion)
-    return sheet
+    return ((pair, step(pair)) for pair in pairs)
 
 
 def _draft_and_other(pair: Pair, settings: BridgeSettings) -> tuple[str, str]:

@@ -9,7 +9,7 @@ from typing import Any
 from bmc_platform.bridging import asking
 from bmc_platform.bridging.instructions import Instruction, section
 from bmc_platform.bridging.settings import WeighSettings
-from bmc_platform.bridging.sheet import Outcome, Sheet
+from bmc_platform.bridging.sheet import Outcome, Sheet, Steps
 from bmc_platform.bridging.statuses import ACCEPTED, NOT_TEXT
 from bmc_platform.data.reading import read_pairs
 from bmc_platform.data.records import Pair, Span, Tally
@@ -38,7 +38,7 @@ INSTRUCTION = "\n\n".join(
 
 def run(settings: WeighSettings, context: StageContext) -> Summary:
     tally = Tally()
-    with closing(_sheet(settings, tally)) as sheet:
+    with closing(Sheet(_steps(settings, tally), settings.seed)) as sheet:
         asked = asking.ask(sheet, _judge, settings.editor, settings, context, copies=True)
         written = asking.write_rows(context.out, _rows(sheet), tally)
     return {**tally.summary(), "written": written, **asked}
@@ -46,8 +46,7 @@ def run(settings: WeighSettings, context: StageContext) -> Summary:
 
 def estimate(settings: WeighSettings) -> Summary:
     tally = Tally()
-    with closing(_sheet(settings, tally)) as sheet:
-        return asking.estimate(sheet, tally, settings)
+    return asking.estimate(_steps(settings, tally), tally, settings)
 
 
 def spans_in(reply: str, chosen: str, rejected: str) -> tuple[list[Span], list[Span]]:
@@ -71,7 +70,7 @@ def _place(phrase: str, response: str) -> tuple[int, int] | None:
     return found.span() if found else None
 
 
-def _sheet(settings: WeighSettings, tally: Tally) -> Sheet:
+def _steps(settings: WeighSettings, tally: Tally) -> Steps:
     instruction = Instruction(INSTRUCTION)
     if settings.instruction:
         shown = {"prompt", "chosen", "rejected"}
@@ -83,7 +82,7 @@ def _sheet(settings: WeighSettings, tally: Tally) -> Sheet:
         return Request(pair.row, instruction.messages(pair), EXPECTED_TOKENS)
 
     pairs = (pair.original() for pair in read_pairs(settings, tally))
-    return Sheet(((pair, step(pair)) for pair in pairs), settings.seed)
+    return ((pair, step(pair)) for pair in pairs)
 
 
 def _judge(pair: Pair, reply: Completion) -> Outcome:

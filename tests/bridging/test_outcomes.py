@@ -193,6 +193,7 @@ def test_a_dry_run_counts_and_prices_without_the_endpoint(bmc, pairs_file, tmp_p
     arguments += ["--out", tmp_path / "out.jsonl", "--dry-run", "--input-price", 2, "--output-price", 10]
     whole, half = (bmc(*arguments, "--proportion", share, "--json").json for share in (1, 0.5))
     assert (whole["rows"], whole["requests"], half["requests"]) == (24, 24, 12)
+    assert (whole["statuses"], half["statuses"]) == ({}, {"not_selected": 12})
     assert whole["cost"] == pytest.approx(
         (2 * whole["prompt_tokens"] + 10 * whole["completion_tokens"]) / 1e6
     )
