@@ -15,6 +15,7 @@ from bmc_platform.errors import UserError
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?")
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+CHECKPOINT_RECORD = "checkpoint.json"
 TEXT_FILES = (".json", ".jinja", ".txt", ".model", ".tiktoken")
 
 

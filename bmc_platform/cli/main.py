@@ -19,7 +19,7 @@ INTERRUPTED = 130
 def main() -> None:
     # A scheduler's polite stop, such as `bmc stop`, winds down as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    gc.set_threshold(50_000)  # at the default, the collector takes a fifth of the time of large imports
+    gc.set_threshold(50_000)  # large imports make many objects that stay, and each collection visits them
     try:
         status = dispatch(sys.argv[1:])
     finally:
@@ -28,7 +28,7 @@ def main() -> None:
             session.disconnect()
     if status == INTERRUPTED:
         os._exit(status)  # a stage that is still blocked in a library must not hold up the exit
-    gc.freeze()  # or the exit spends a second collecting them
+    gc.freeze()  # or the exit would collect them all
     sys.exit(status)
 
 

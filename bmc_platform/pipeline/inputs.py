@@ -16,7 +16,6 @@ from bmc_platform.settings import Input, ResourceSettings, Settings
 
 # Smaller files are hashed every time. A larger one is hashed again only once it has been touched.
 LARGE_FILE_BYTES = 32 * 2**20
-CHECKPOINT_RECORD = "checkpoint.json"
 
 
 @dataclass(frozen=True)
@@ -136,7 +135,7 @@ def _files(item: Item) -> list[str]:
     if not found:
         raise UserError(f"Nothing to read at {item.value}, given as '{item.setting}'. Check the path.")
     # A checkpoint's record stands for its weights, which are huge, and which a live run prunes.
-    return [uri for uri in found if storage.name(uri) == CHECKPOINT_RECORD] or found
+    return [uri for uri in found if storage.name(uri) == models.CHECKPOINT_RECORD] or found
 
 
 def _file_digest(uri: str) -> str:

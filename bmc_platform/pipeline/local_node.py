@@ -37,6 +37,7 @@ SYSTEM_CONFIG = {
     "worker_register_timeout_seconds": 600,
     "agent_register_timeout_ms": 600_000,
     "gcs_rpc_server_reconnect_timeout_s": 600,
+    "worker_niceness": 0,  # or whatever else wakes would take a core from them at once
     "num_workers_soft_limit": 2,  # idle workers to keep
     "enable_worker_prestart": False,
     "prestart_worker_first_driver": False,
@@ -103,8 +104,9 @@ def start_ray(folder: str, cpus: int, agent_port: int, forks: bool) -> Any:
 
 def start_fork_server(listener: int) -> None:
     program = [sys.executable, "-P", "-m", "bmc_platform.pipeline.fork_server"]
-    # A fork cannot take on the allocator settings that training asks for, so every worker gets them.
-    subprocess.Popen(program, stdin=listener, env={**os.environ, **ALLOCATOR_ENVIRONMENT})
+    # A fork cannot take on the malloc settings that training asks for, so every worker gets them.
+    malloc = {"GLIBC_TUNABLES": ALLOCATOR_ENVIRONMENT["GLIBC_TUNABLES"]}
+    subprocess.Popen(program, stdin=listener, env={**os.environ, **malloc})
     os.close(listener)
 
 

@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 
-from bmc_platform import storage
+from bmc_platform import models, storage
 from bmc_platform.errors import UserError
 from bmc_platform.training import ranks, saving, shards
 from bmc_platform.training.config import Blueprint, Metrics, Run
 
 FORMAT = 1
-FOLDER, RECORD, TOKENIZER = "checkpoints", "checkpoint.json", "tokenizer"
+FOLDER, RECORD, TOKENIZER = "checkpoints", models.CHECKPOINT_RECORD, "tokenizer"
 PARTS = ("weights", "optimizer")
 MOMENTS = ("exp_avg", "exp_avg_sq")
 POLL_SECONDS = 0.05
@@ -44,8 +44,7 @@ class Checkpoint:
 
     def restore(self, weights: Weights, optimizer: torch.optim.Optimizer) -> None:
         for weight in weights.values():
-            count = torch.tensor(float(self.step), device=weight.device)
-            optimizer.state[weight] = {"step": count, **{name: torch.zeros_like(weight) for name in MOMENTS}}
+            optimizer.state[weight]["step"].fill_(self.step)
         self._read("weights", weights, ranks.rank(), ranks.world_size())
         self._read("optimizer", _moments(weights, optimizer), ranks.rank(), ranks.world_size())
 
@@ -166,10 +165,8 @@ def _commit(checkpoint: Checkpoint, run: Run) -> None:
 
 
 def _moments(weights: Weights, optimizer: torch.optim.Optimizer) -> Weights:
-    """A weight that has never had a gradient has no state yet, which is the same as zeros."""
     return {
-        f"{name}.{moment}": state[moment] if state else torch.zeros_like(weight)
+        f"{name}.{moment}": optimizer.state[weight][moment]
         for name, weight in weights.items()
-        for state in [optimizer.state.get(weight)]
         for moment in MOMENTS
     }

@@ -1,6 +1,6 @@
 """Settings of a process that trains on CPUs. They change its speed and not its results."""
 
-# The libraries read these only when a process starts.
+# glibc reads its settings when a process starts, and oneDNN before its first product.
 ALLOCATOR_ENVIRONMENT = {
     # By default glibc maps each large tensor afresh, and the kernel then zeroes it page by page.
     "GLIBC_TUNABLES": ":".join(

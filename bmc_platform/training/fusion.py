@@ -8,6 +8,9 @@ from torch import Tensor, nn
 from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+# Each kind of layer needs one, a named reference as many again, and very long rows get their own.
+MOST_GRAPHS = 16
+
 
 class Fusion:
     """Replaces each layer's `forward`, which leaves hooks such as FSDP's outside the compiled code."""
@@ -21,6 +24,8 @@ class Fusion:
         for layer in self._layers:
             layer.forward = self._switchable(layer.forward)
         self.on = True
+        if torch._dynamo.config.disable:
+            self.stop("TORCH_COMPILE_DISABLE is set")
 
     def stop(self, failure: str) -> None:
         self.on, self.failure = False, self.failure or failure
@@ -57,6 +62,6 @@ def _run(compiled: Callable[..., Any], hidden: Tensor, args: tuple, kwargs: dict
         # On a CPU, making a norm's or a gate's output again costs no more than fetching it from memory.
         ban_recompute_materialized_backward=not hidden.is_cpu,
     )
-    with settings, torch.enable_grad():
+    with settings, torch._dynamo.config.patch(recompile_limit=MOST_GRAPHS), torch.enable_grad():
         output = compiled(hidden, *args, **kwargs)
     return output if training else tree_map_only(Tensor, Tensor.detach, output)

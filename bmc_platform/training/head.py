@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch._dynamo.exc import TorchDynamoException
 
 CPU_SLICE, GPU_SLICE = 2048, 16384
 # Logits kept for the backward pass save it a third of its work. Those beyond this are computed again.
@@ -73,9 +74,14 @@ def _kernel(function: Callable[..., Tensor], fused: bool) -> Callable[..., Tenso
     compiled = torch.compile(function, dynamic=False)
 
     def call(*arguments: Any) -> Tensor:
+        nonlocal compiled
         for tensor in filter(torch.is_tensor, arguments):
             torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        return compiled(*arguments)
+        try:
+            return compiled(*arguments)
+        except TorchDynamoException:  # a little speed is not worth the run
+            compiled = function
+            return function(*arguments)
 
     return call
 

@@ -35,6 +35,7 @@ class Loaded:
     device: torch.device
     token_budget: int
     recomputed_layers: int
+    compiled: bool  # at start-up
     # The float32 master weights, by their names in the transformers model: shards, under FSDP.
     trained: dict[str, nn.Parameter]
 
@@ -90,7 +91,7 @@ def _ready(language_model: Any, run: Run, data: Dataset, compute: Compute, repor
     )
     for layer in model.layers[:recomputed]:
         layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
-    loaded = Loaded(model, compute.device, budget, recomputed, trained)
+    loaded = Loaded(model, compute.device, budget, recomputed, model.fusion.on, trained)
     loaded.release_gathered()
     return loaded
 

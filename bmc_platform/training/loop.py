@@ -82,6 +82,7 @@ def _train(
         resumed.restore(policy.trained, optimizer)
         report("note", f"Resuming after step {resumed.step}.")
     report("start", list(history))
+    fusion, compiled = policy.model.fusion, policy.compiled
 
     with closing(checkpoints.Saver(run, policy.trained, optimizer, compute.precision)) as saver:
         for metrics, checkpoint_due in optimising.take_steps(run, data, policy, optimizer, len(history)):
@@ -89,6 +90,8 @@ def _train(
             if bad := next((name for name, value in metrics.items() if not math.isfinite(value)), None):
                 saver.wait()
                 raise _diverged(run, compute, f"at step {metrics['step']}, where the {bad} is {metrics[bad]}")
+            if compiled and not (compiled := fusion.on):
+                report("note", f"Going on without compiling ({fusion.failure}).")
             history.append(metrics)
             report("step", metrics)
             if checkpoint_due:
@@ -109,7 +112,7 @@ def _train(
         "token_budget": policy.token_budget,
         "recomputed_layers": policy.recomputed_layers,
         "shared_prefix": policy.model.shared,
-        "compiled": policy.model.fusion.on,
+        "compiled": compiled,
         "reference_computed": computed,
         "reference_seconds": seconds,
         "train_seconds": seconds + sum(metrics["seconds"] for metrics in history),

@@ -9,6 +9,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from bmc_platform.training import hardware, passes, ranks, step
+from bmc_platform.training.checkpoints import MOMENTS
 from bmc_platform.training.config import Metrics, Run
 from bmc_platform.training.dataset import Dataset
 from bmc_platform.training.loading import Loaded
@@ -23,7 +24,12 @@ def make_optimizer(policy: Loaded, run: Run) -> torch.optim.Optimizer:
         {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": run.weight_decay},
         {"params": [weight for weight in weights if weight.ndim <= 1], "weight_decay": 0.0},
     ]
-    return torch.optim.AdamW(groups, lr=run.schedule.lr, fused=True)
+    optimizer = torch.optim.AdamW(groups, lr=run.schedule.lr, fused=True)
+    # Left to the first step, the moments would be scattered among the gaps that its activations leave.
+    for weight in weights:
+        moments = {name: torch.zeros_like(weight) for name in MOMENTS}
+        optimizer.state[weight] = {"step": torch.zeros((), device=weight.device), **moments}
+    return optimizer
 
 
 def take_steps(

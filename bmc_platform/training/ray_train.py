@@ -3,6 +3,7 @@
 import gc
 import math
 import tempfile
+import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -21,7 +22,8 @@ from bmc_platform.stage import Placement
 from bmc_platform.training.config import MEMORY_CURES, Report, Run
 from bmc_platform.training.cpu import ALLOCATOR_ENVIRONMENT
 
-POLL_SECONDS = 0.1
+# On CPUs, each process that wakes holds up all of a worker's threads. So a longer run is polled less often.
+FIRST_POLL_SECONDS, LAST_POLL_SECONDS, POLL_SHARE = 0.1, 1, 0.04
 ABORT_SECONDS = 8
 # Losses in a row with no progress between them. A fault that comes back so often is no accident.
 FRUITLESS_ATTEMPTS = 4
@@ -29,11 +31,12 @@ FRUITLESS_ATTEMPTS = 4
 
 def fit(run: Run, placement: Placement, report: Report, check_stop: Callable[[], None]) -> dict[str, Any]:
     """What `loop.train` returns on the first worker. `report` is called on the calling thread."""
-    furthest, fruitless = -math.inf, 0
+    furthest, fruitless, started = -math.inf, 0, time.monotonic()
     with _running(run, placement) as (mailbox, controller, ended):
         while True:
             check_stop()
-            has_ended = bool(ray.wait([ended], timeout=POLL_SECONDS)[0])
+            pause = min(FIRST_POLL_SECONDS + POLL_SHARE * (time.monotonic() - started), LAST_POLL_SECONDS)
+            has_ended = bool(ray.wait([ended], timeout=pause)[0])
             for kind, value in ray.get(mailbox.take.remote()):
                 if kind == "result":
                     return value
@@ -145,7 +148,6 @@ class _Trainer(DataParallelTrainer):
 
     def _initialize_and_run_controller(self, **arguments: Any) -> Any:
         environment = {
-            constants.HEALTH_CHECK_INTERVAL_S_ENV_VAR: "0.5",
             constants.ENABLE_PREEMPTION_WATCHER_ENV_VAR: "0",
             constants.RAY_WARN_BLOCKING_GET_INSIDE_ASYNC_ENV_VAR: "0",
             **constants.get_env_vars_to_propagate(),

@@ -33,8 +33,8 @@ def assert_near_oracle(reference, prepare=PackedModel):
     exact_models = (copy.deepcopy(model).float() for model in (policy, reference))
     loss, exact = support.oracle_step("dpo-bmc", CONFIG, *exact_models, rows)
     _, rounded = support.oracle_step("dpo-bmc", CONFIG, policy, reference, rows)
+    assert selfcheck.choose_path(PackedModel(policy), CUDA, 600) is None
     model = prepare(policy)
-    assert selfcheck.choose_path(model, CUDA, 600) is None
     examples = support.with_reference(PackedModel(reference), rows)
     metrics, gradients = support.fast_step(model, examples, BMC, CONFIG)
     assert metrics["loss"] == pytest.approx(loss, abs=0.01)

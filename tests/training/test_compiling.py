@@ -1,6 +1,7 @@
 """When a run compiles its layers, and what happens when that fails."""
 
 from dataclasses import replace
+from itertools import chain, repeat
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from torch._dynamo.exc import TorchDynamoException
 from torch._inductor import config as inductor
 
 from bmc_platform.errors import UserError
-from bmc_platform.training import loading
+from bmc_platform.training import head, loading
 from tests.training.support import (
     assert_same_update,
     assert_same_weights,
@@ -21,6 +22,13 @@ from tests.training.support import (
     train_until,
     weights_in,
 )
+
+
+@pytest.fixture(autouse=True)
+def nothing_compiled():
+    head._kernel.cache_clear()
+    yield
+    head._kernel.cache_clear()
 
 
 def broken(function, **options):
@@ -54,6 +62,26 @@ def test_a_long_run_goes_on_if_compiling_fails(llama, tmp_path, monkeypatch, com
     run = make_run(tmp_path / "long", llama)
     assert notes_of(run)[-1].endswith(f"{cause}).")
     assert_same_weights(exported(run), exported(plain))
+
+
+@pytest.mark.parametrize("calls", [1, 30])
+def test_a_compiler_that_fails_later_does_not_end_the_run(llama, tmp_path, monkeypatch, calls):
+    def failing_later(function, **options):
+        """A layer works for so many calls, the first of which is the check. The head never does."""
+        turns = chain(repeat(function, calls if options.get("fullgraph") else 0), repeat(broken(function)))
+        return lambda *arguments, **keywords: next(turns)(*arguments, **keywords)
+
+    train(plain := make_run(tmp_path / "plain", llama, token_budget=30))
+    monkeypatch.setattr(torch, "compile", failing_later)
+    run = make_run(tmp_path / "compiled", llama, token_budget=30, compile=True)
+    assert notes_of(run)[1:] == ["Going on without compiling (No working C++ compiler)."]
+    assert_same_update(exported(run), exported(plain), weights_in(llama))
+
+
+def test_torchs_own_switch_turns_compiling_off(llama, tmp_path, monkeypatch):
+    monkeypatch.setitem(loading.FLOPS_WORTH_COMPILING, "cpu", 0)
+    with torch._dynamo.config.patch(disable=True):
+        assert "TORCH_COMPILE_DISABLE" in notes_of(make_run(tmp_path, llama, steps=1))[-1]
 
 
 def test_a_run_that_was_told_to_compile_stops_if_that_fails(llama, tmp_path, monkeypatch):
