@@ -3,8 +3,8 @@
     python benchmarks/train.py DATA_FOLDER
 
 DATA_FOLDER holds the public files named in train_data.py. Training time is the reference pass and the
-steps after one warm-up step. Command time adds that step, start-up, compiling and saving, none of which
-grows with the data. A ratio is the median of its repeats, with their range.
+steps after one warm-up step. Command time adds start-up, loading and saving, none of which grows with the
+data. A ratio is the median of its repeats, with their range.
 
 On two cores it takes about an hour.
 """

@@ -70,7 +70,7 @@ def write_sample(data: Path, name: str, model: str, warm_up: int, count: int, fo
     rows = read_table(folder / "all.arrow").to_pylist()
     rows.sort(key=size)
     timed = [int((rank + 0.5) * len(rows) / count) for rank in np.random.default_rng(0).permutation(count)]
-    sample = [rows[index] for index in (max(timed) + 1, *range(warm_up - 1), *timed)]
+    sample = [rows[index] for index in (min(max(timed) + 1, len(rows) - 1), *range(warm_up - 1), *timed)]
     write_lines(folder / "ids.jsonl", ({column: row[column] for column in ID_COLUMNS} for row in sample))
     by_row = {pair.row: pair for pair in read_pairs(settings, Tally())}
     # Each pair stands as its own bridged form, so that DPO and DPO-BMC are timed on the same tokens.

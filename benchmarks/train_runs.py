@@ -23,7 +23,7 @@ TRL_TUNED = {
     "gradient_checkpointing": False,
     "precompute_ref_log_probs": True,
 }
-# The first was the fastest on every file where the figures in the docs were measured.
+# The first was the fastest in the trials that docs/speed.md gives.
 TRL_KERNELS = ("eager+compiled", "sdpa+compiled", "eager", "sdpa")
 TRAINERS = {
     "ours": "bmc train",
@@ -39,7 +39,7 @@ class Result:
     step_seconds: list[float]
     losses: list[float]
     grad_norms: list[float]
-    command_seconds: float
+    wall_seconds: float
     memory_gib: float  # of all the command's processes together
     kernels: str = ""
 
@@ -47,6 +47,11 @@ class Result:
     def seconds(self) -> float:
         """The first step is a warm-up, in which gradients and optimiser state get their memory."""
         return self.reference_seconds + sum(self.step_seconds[1:])
+
+    @property
+    def command_seconds(self) -> float:
+        """Without the warm-up, whose one long pair makes it dearer than its size for a trainer that pads."""
+        return self.wall_seconds - self.step_seconds[0]
 
 
 def run_ours(model: str, batch_size: int, sample: Path, cache: Path, *flags: object) -> Result:
@@ -78,7 +83,7 @@ def run_trl(model: str, batch_size: int, sample: Path, cache: Path, peer: str, k
         _, seconds, memory = _measure(command, Path(out, "log"), environment)
         result = json.loads(Path(out, "result.json").read_text())
     result["reference_seconds"] *= timed_share(sample, batch_size)
-    return Result(**result, command_seconds=seconds, memory_gib=memory, kernels=kernels)
+    return Result(**result, wall_seconds=seconds, memory_gib=memory, kernels=kernels)
 
 
 def _measure(command: list, log: Path, environment: dict[str, str]) -> tuple[str, float, float]:
@@ -96,7 +101,7 @@ def _measure(command: list, log: Path, environment: dict[str, str]) -> tuple[str
                     peak = max(peak, sum(member.memory_full_info().pss for member in tree))
                     checked_at = resident
             with suppress(subprocess.TimeoutExpired, psutil.TimeoutExpired):
-                process.wait(0.5)
+                process.wait(1)
     if process.returncode:
         sys.exit(f"{command} failed:\n{log.read_text()[-3000:]}")
     return log.with_suffix(".out").read_text(), time.perf_counter() - start, peak / 2**30

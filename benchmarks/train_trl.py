@@ -25,13 +25,13 @@ class Trainer(DPOTrainer):
     def _prepare_dataset(self, dataset, *args, **kwargs):
         return dataset
 
-    def _precompute_ref_logps(self, dataset, *args, **kwargs):
-        # One pair before the clock starts, so that compiling is not timed.
-        self.compute_ref_log_probs(self.model, self.data_collator([dataset[0]]))
+    def compute_ref_log_probs(self, *args, **kwargs):
+        if not self.reference_seconds:
+            super().compute_ref_log_probs(*args, **kwargs)  # so that compiling is not timed
         start = time.perf_counter()
-        dataset = super()._precompute_ref_logps(dataset, *args, **kwargs)
-        self.reference_seconds = time.perf_counter() - start
-        return dataset
+        values = super().compute_ref_log_probs(*args, **kwargs)
+        self.reference_seconds += time.perf_counter() - start
+        return values
 
 
 class Clock(TrainerCallback):
