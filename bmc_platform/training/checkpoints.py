@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
-from itertools import product
 from pickle import UnpicklingError
 from typing import Any
 
@@ -141,19 +140,27 @@ class Saver:
     def _finish(self, checkpoint: Checkpoint, files: ExitStack, rank: int) -> None:
         with saving.explained(checkpoint.uri):
             files.close()
+            storage.write_text(_receipt(checkpoint, rank), "")
             if rank == 0 and self._all_have_written(checkpoint):
                 _commit(checkpoint, self._run)
 
     def _all_have_written(self, checkpoint: Checkpoint) -> bool:
-        """A file appears only when it is whole, so the workers need not talk."""
-        for part, rank in product(PARTS, range(checkpoint.workers)):
-            while not storage.exists(shards.file_of(storage.join(checkpoint.uri, part), rank)):
+        for rank in range(checkpoint.workers):
+            while not storage.exists(_receipt(checkpoint, rank)):
                 if self._closed.wait(POLL_SECONDS):
                     return False
         return True
 
 
+def _receipt(checkpoint: Checkpoint, rank: int) -> str:
+    """A worker leaves this once its files are stored. That they exist is not enough, since a store may
+    keep the start of an upload whose worker died."""
+    return storage.join(checkpoint.uri, f"written-{rank}")
+
+
 def _commit(checkpoint: Checkpoint, run: Run) -> None:
+    for rank in range(checkpoint.workers):
+        storage.remove(_receipt(checkpoint, rank))
     record: dict[str, Any] = asdict(checkpoint)
     del record["uri"]
     with storage.local_view(run.tokenizer) as tokenizer:

@@ -142,3 +142,18 @@ def test_any_number_of_workers_reads_what_any_other_wrote(tmp_path_factory, leng
         target, expected = torch.full_like(whole, -1), part(rank, readers)
         shards.read_into(prefix, writers, {"weight": target}, rank, readers)
         assert torch.equal(target[: len(expected)], expected)
+
+
+def test_what_a_dead_worker_began_to_upload_does_not_complete_a_checkpoint(unbroken, tmp_path, monkeypatch):
+    run = replace(unbroken[0], out=str(tmp_path))
+    folder = tmp_path / "checkpoints" / "step-000001"
+    folder.mkdir(parents=True)
+    for part in checkpoints.PARTS:
+        (folder / shards.file_of(part, 1)).touch()
+    monkeypatch.setattr(checkpoints.ranks, "world_size", lambda: 2)
+    saver = checkpoints.Saver(run, {}, None, "fp32")
+    saver.save([{"step": 1}])
+    saver.close()
+    saver.wait()
+    assert (folder / shards.file_of("weights", 0)).exists()
+    assert steps_kept(run) == []
