@@ -6,7 +6,7 @@ DATA_FOLDER holds the public files named in train_data.py. Training time is the 
 steps after one warm-up step. Command time adds start-up, loading and saving, none of which grows with the
 data. A ratio is the median of its repeats, with their range.
 
-On two cores it takes about an hour.
+On two cores it takes over an hour.
 """
 
 import argparse
