@@ -7,7 +7,6 @@ made from the same files.
 """
 
 import argparse
-import json
 import os
 import shutil
 import subprocess
@@ -19,6 +18,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
+from generate import read_lines
 from prepare import write_pairs
 from train_data import write_lines
 
@@ -42,10 +42,6 @@ def timed(folder: Path, repeats: int, title: str, *words: object, program: objec
         if result.returncode:
             sys.exit(f"{title} failed:\n{result.stderr}")
     print(f"{title:<44}{median(seconds):7.2f} s  [{min(seconds):.2f}, {max(seconds):.2f}]", flush=True)
-
-
-def read_lines(path: Path) -> list[dict]:
-    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 def half_right(solutions: list[str]) -> Iterable[dict]:
